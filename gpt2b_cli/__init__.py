@@ -1,0 +1,45 @@
+"""The `gpt2b` command. Each subcommand is one file, which imports the model only when it runs."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+app = typer.Typer(
+    help="Convert, train, run and publish GPT-2B models. MODEL is a folder or a Hub name.",
+    add_completion=False,
+    rich_markup_mode=None,  # importing rich would double the time that --help takes
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+@app.callback()
+def _keep_subcommands() -> None:
+    pass
+
+
+# One line per subcommand, in the order that --help lists them.
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. A failure prints one line, or a traceback with GPT2B_DEBUG=1."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return app(list(arguments) or ["--help"], prog_name="gpt2b", standalone_mode=False) or 0
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except Exception as error:
+        if os.environ.get("GPT2B_DEBUG"):
+            raise
+        print(f"gpt2b: error: {_one_line(error)}", file=sys.stderr)
+        return getattr(error, "exit_code", 1)
+
+
+def _one_line(error: Exception) -> str:
+    # Usage errors keep the option's name out of str(), and Transformers wraps a config's own message.
+    if type(error).__name__.startswith("StrictDataclass") and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    message = error.format_message() if hasattr(error, "format_message") else str(error)
+    return " ".join(message.split()) or type(error).__name__

@@ -1,0 +1,5 @@
+import sys
+
+from gpt2b_cli import main
+
+sys.exit(main())

@@ -1,0 +1,79 @@
+"""Options and output that several subcommands share."""
+
+import json
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from modeling_gpt2b import GPT2BConfig
+
+
+class DType(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder or a Hub name.")]
+Preset = Annotated[str | None, typer.Option(metavar="NAME", help="2b, 1.3b, 350m, 124m or tiny.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Override a config field; repeatable.")
+]
+Precision = Annotated[DType | None, typer.Option(help="The weights' type. Default: as stored.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, mps... Default: the accelerator, if any.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model that the output folder holds.")]
+
+_PYTHON_WORDS = {"true": True, "false": False, "none": None}
+
+
+def parse_settings(settings: list[str] | None) -> dict[str, Any]:
+    """Turn FIELD=VALUE pairs into a dict. A value is JSON where it can be, and text otherwise."""
+    fields: dict[str, Any] = {}
+    for setting in settings or []:
+        field, separator, text = (part.strip() for part in setting.partition("="))
+        if not field or not separator:
+            raise ValueError(f"--set takes FIELD=VALUE, as in --set hidden_size=512, not {setting!r}.")
+        try:
+            fields[field] = json.loads(text)
+        except json.JSONDecodeError:
+            # "none" is a position type, and "None" is no value.
+            fields[field] = text if text == "none" else _PYTHON_WORDS.get(text.lower(), text)
+    return fields
+
+
+def preset_config(preset: str, settings: list[str] | None) -> "GPT2BConfig":
+    """The config that --preset and --set describe."""
+    import difflib
+    import inspect
+
+    from modeling_gpt2b import GPT2BConfig
+
+    fields = parse_settings(settings)
+    known = {*inspect.signature(GPT2BConfig).parameters, *GPT2BConfig().to_dict()}
+    for field in fields.keys() - known:
+        nearest = difflib.get_close_matches(field, known, n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else "docs/model.md lists the fields."
+        raise ValueError(f"--set: the config has no field {field!r}. {hint}")
+    return GPT2BConfig.from_preset(preset, **fields)
+
+
+def print_report(report: Mapping[str, Any], as_json: bool) -> None:
+    """Print a result to standard output, as JSON or as aligned lines. Nested dicts are indented."""
+    print(json.dumps(report, indent=2, default=str) if as_json else "\n".join(_lines(report)))
+
+
+def _lines(report: Mapping[str, Any]) -> list[str]:
+    width = max((len(str(key)) for key in report), default=0)
+    lines = []
+    for key, value in report.items():
+        label = str(key).replace("_", " ")
+        if isinstance(value, Mapping):
+            lines += [label, *(f"  {line}" for line in _lines(value))]
+        else:
+            style = {int: ",", float: ",.6g"}.get(type(value), "")
+            lines.append(f"{label:<{width}}  {value:{style}}" if style else f"{label:<{width}}  {value}")
+    return lines

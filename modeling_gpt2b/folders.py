@@ -1,0 +1,92 @@
+"""Writing into a folder without losing what is there."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+# `Trainer` never uploads names that start with an underscore.
+STAGING_PREFIX = "_gpt2b-partial-"
+
+
+def weight_files(variant: str | None = None) -> str:
+    """A pattern for the names of a model's weight files: single or sharded, safetensors or pickled."""
+    tag = re.escape(f".{variant}") if variant else ""
+    shard = r"(-\d{5}-of-\d{5})?"
+    return rf"(model|pytorch_model)({tag}{shard}\.(safetensors|bin)|\.(safetensors|bin)\.index{tag}\.json)"
+
+
+# What Transformers reads from a model's folder. One left from another model would silently become part of the new one.
+MODEL_FILES = (
+    rf"{weight_files()}|(config|generation_config|adapter_config|tokenizer|tokenizer_config|special_tokens_map"
+    r"|added_tokens|vocab|chat_template)\.json|adapter_model\.(safetensors|bin)"
+    r"|(tokenizer|spiece)\.model|(merges|vocab)\.txt|chat_template\.jinja|additional_chat_templates"
+)
+
+
+def check_output_folder(folder: str | os.PathLike[str], overwrite: bool = False) -> Path:
+    """Refuse a path that is a file, or a folder that holds anything unless `overwrite` is set."""
+    path = Path(folder).expanduser()
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"{path} is a file. Name a folder to write into.")
+    held = sorted(entry.name for entry in path.glob("*") if not entry.name.startswith(STAGING_PREFIX))
+    if held and not overwrite:
+        raise FileExistsError(
+            f"{path} is not empty (it holds {held[0]}). Name a new folder, or pass --overwrite (overwrite=True)."
+        )
+    return path
+
+
+@contextmanager
+def output_folder(folder: str | os.PathLike[str], overwrite: bool = False, stale: str = MODEL_FILES) -> Iterator[Path]:
+    """`check_output_folder`, then `staged_folder`. Overwriting replaces the model's files and keeps all others."""
+    path = check_output_folder(folder, overwrite)
+    for abandoned in path.glob(f"{STAGING_PREFIX}*"):  # by a process that was killed
+        shutil.rmtree(abandoned)
+    with staged_folder(path, stale) as staging:
+        yield staging
+
+
+@contextmanager
+def staged_folder(folder: str | os.PathLike[str], stale: str = "") -> Iterator[Path]:
+    """Yield an empty folder, whose files move into `folder` only if the block finishes.
+
+    Files arrive by renaming, so a model that has the old ones memory-mapped keeps its weights. Older files whose
+    names match the pattern `stale` are removed.
+    """
+    path = Path(folder)
+    is_new = not path.exists()
+    path.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=path))  # inside, to be on the same file system
+    try:
+        yield staging
+        written = set(os.listdir(staging))
+        outdated = [entry for entry in path.iterdir() if entry.name not in written and re.fullmatch(stale, entry.name)]
+        try:
+            _move_in(staging, path, outdated)
+        except KeyboardInterrupt:  # stopping now would leave a mixture of two models
+            _move_in(staging, path, outdated)
+            raise
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        if is_new and not any(path.iterdir()):
+            path.rmdir()
+
+
+def _move_in(staging: Path, folder: Path, outdated: list[Path]) -> None:
+    for entry in list(staging.iterdir()):
+        if entry.is_dir():
+            _remove(folder / entry.name)
+        entry.replace(folder / entry.name)
+    for entry in outdated:
+        _remove(entry)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
