@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+from .model_card import TOKENIZER_FILES
 
 
 def model_name(name: str | os.PathLike[str]) -> str:
@@ -34,7 +34,7 @@ def has_file(name: str, file: str) -> bool:
 
 def has_tokenizer(name: str) -> bool:
     # Without any file, AutoTokenizer can return a tokenizer with an empty vocabulary.
-    return any(has_file(name, file) for file in _TOKENIZER_FILES)
+    return any(has_file(name, file) for file in TOKENIZER_FILES)
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:

@@ -1,0 +1,188 @@
+"""`save_pretrained` and `push_to_hub`: a folder that loads anywhere, with its code and a truthful card."""
+
+import copy
+import inspect
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from .folders import staged_folder, weight_files
+from .loading import some_of
+from .model_card import write_card
+from .provenance import History, Step, as_record, stored_steps
+from .uploading import upload_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel as Base
+else:
+    Base = object
+
+AUTO_MAP = {
+    "AutoConfig": "configuration_gpt2b.GPT2BConfig",
+    "AutoModel": "modeling_gpt2b.GPT2BModel",
+    "AutoModelForCausalLM": "modeling_gpt2b.GPT2BForCausalLM",
+    "AutoModelForSequenceClassification": "modeling_gpt2b.GPT2BForSequenceClassification",
+    "AutoModelForTokenClassification": "modeling_gpt2b.GPT2BForTokenClassification",
+}
+
+
+def code_files() -> set[Path]:
+    """The files that the model needs as remote code."""
+    modeling = Path(__file__).with_name("modeling_gpt2b.py")
+    return {modeling, *map(Path, get_relative_import_files(modeling))}
+
+
+def complete_checkpoint(staging: Path, folder: Path, provenance: dict[str, Any]) -> None:
+    """Add the code, `auto_map` and the card to the config and weights in `staging`, which is bound for `folder`."""
+    for file in code_files():
+        shutil.copyfile(file, staging / file.name)
+    config = json.loads((staging / "config.json").read_bytes())
+    # A subclass that was registered for an Auto class has just saved its own file.
+    saved = {file.stem for file in staging.glob("*.py")}
+    subclasses = {auto: name for auto, name in (config.get("auto_map") or {}).items() if name.split(".")[0] in saved}
+    # `Trainer` turns use_cache off for training and never turns it back on.
+    config |= {"auto_map": AUTO_MAP | subclasses, "provenance": provenance, "use_cache": True}
+    (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    write_card(staging, folder, config)
+
+
+class _UnsavedToken(str):
+    """A token that works in memory, and pickles as None."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: Any) -> "_UnsavedToken":
+        return self
+
+
+def hide_hub_token(arguments: Any) -> None:
+    """Keep `hub_token` out of training_args.bin, which `Trainer` pickles and uploads."""
+    if isinstance(getattr(arguments, "hub_token", None), str):
+        arguments.hub_token = _UnsavedToken(arguments.hub_token)
+
+
+def _calling_trainer() -> Any:
+    """The `Trainer` that is saving the model, if one is. It offers the model no hook, so this reads the stack."""
+    trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    frame = inspect.currentframe()
+    while trainer_class and frame:
+        if frame.f_code.co_name == "_save" and isinstance(frame.f_locals.get("self"), trainer_class):
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
+
+
+class SavingMixin(Base):
+    """Keeps track of how the weights came about, and saves them without harming what a folder holds."""
+
+    _history: History
+
+    def post_init(self) -> None:
+        super().post_init()
+        is_empty = any(parameter.is_meta for parameter in self.parameters())
+        self._start_history([{"event": "unknown" if is_empty else "initialized"}])
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        loaded = super().from_pretrained(*args, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        steps = stored_steps(getattr(model.config, "provenance", None))
+        if new := getattr(model, "_newly_initialized", None):
+            steps.append({"event": "edited", "note": f"Added, with untrained weights: {some_of(new)}."})
+        model._start_history(steps)
+        return loaded
+
+    def _start_history(self, steps: list[Step]) -> None:
+        for module in self.modules():
+            if isinstance(module, SavingMixin):  # the base model can be saved by itself
+                module._history = History(steps, module.named_parameters())
+
+    def record_training(self, details: Mapping[str, Any]) -> None:
+        """Give the card rows about the training that led to the present weights. A later call replaces them."""
+        self._history.record_training(details, self.named_parameters())
+
+    def save_pretrained(  # type: ignore[override]
+        self,
+        save_directory: str | os.PathLike[str],
+        is_main_process: bool = True,
+        state_dict: dict[str, torch.Tensor] | None = None,
+        push_to_hub: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Save as Transformers does, and add the code and a model card. Old weights go once the new are complete."""
+        folder = Path(save_directory)
+        if folder.is_file():
+            raise NotADirectoryError(f"{folder} is a file. Name a folder to save the model in.")
+        trainer = _calling_trainer()
+        if trainer:
+            hide_hub_token(trainer.args)
+        if not self.should_save_on_this_rank(is_main_process):
+            super().save_pretrained(folder, is_main_process, state_dict, False, *args, **kwargs)
+        else:
+            is_adapter = getattr(self, "_hf_peft_config_loaded", False)
+            provenance = self._provenance(state_dict, trainer)
+            variant = args[1] if len(args) > 1 else kwargs.get("variant")
+            # Every rank writes its own part of a distributed checkpoint, so that cannot be staged.
+            in_place = kwargs.get("distributed_checkpoint")
+            stale = "" if is_adapter else weight_files(variant)
+            with nullcontext(folder) if in_place else staged_folder(folder, stale) as staging:
+                super().save_pretrained(staging, is_main_process, state_dict, False, *args, **kwargs)
+                if not is_adapter:
+                    complete_checkpoint(staging, folder, provenance)
+                written = {name: folder / name for name in os.listdir(staging)}
+            if trainer and trainer.args.push_to_hub and not is_adapter:
+                _prepare_trainer_push(folder, Path(trainer.args.output_dir))
+            if push_to_hub:
+                _upload_saved(written, folder, kwargs)
+        # Transformers' own barrier comes before the files are renamed.
+        self.barrier_after_gathered_checkpoint_save(getattr(self.config, "distributed_config", None))
+
+    def push_to_hub(  # type: ignore[override]
+        self, repo_id: str, *, max_shard_size: int | str = "50GB", tags: list[str] | str | None = None, **options: Any
+    ) -> Any:
+        """Upload the weights, the code, the generation config and a model card. Takes Transformers' usual options."""
+        tags = [*(self.model_tags or []), *([tags] if isinstance(tags, str) else tags or [])]
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, max_shard_size=max_shard_size)
+            files = {path.name: path for path in Path(folder).iterdir()}
+            return upload_model(files, repo_id, tags=tags, **options) if files else None  # other ranks save nothing
+
+    def _provenance(self, state_dict: dict[str, torch.Tensor] | None, trainer: Any) -> dict[str, Any]:
+        # The gathered weights of a sharded model are in `state_dict`, and an unsharded one's in both.
+        weights = [*self.named_parameters(), *(state_dict or {}).items()]
+        cause = None
+        if trainer and trainer.state.global_step:
+            cause = {"event": "trained", "details": {"Steps": trainer.state.global_step}}
+        steps = self._history.steps_up_to(weights, cause)
+        if getattr(self.config, "quantization_config", None) is None:
+            return as_record(steps, self.num_parameters())
+        with torch.device("meta"):  # packed weights hide their number
+            return as_record(steps, type(self)(copy.deepcopy(self.config)).num_parameters())
+
+
+def _prepare_trainer_push(checkpoint: Path, output_dir: Path) -> None:
+    """`Trainer` copies a checkpoint's config and weights to `output_dir` and uploads that, so put the rest there."""
+    if checkpoint.parent.resolve() == output_dir.resolve() and re.fullmatch(r"checkpoint-\d+", checkpoint.name):
+        with staged_folder(output_dir) as staging:
+            for file in checkpoint.glob("*.py"):
+                shutil.copyfile(file, staging / file.name)
+            write_card(staging, output_dir, json.loads((checkpoint / "config.json").read_bytes()))
+
+
+def _upload_saved(files: dict[str, Path], folder: Path, options: dict[str, Any]) -> None:
+    if (folder / "README.md").is_file():
+        files["README.md"] = folder / "README.md"
+    names = options.keys() & {"private", "token", "create_pr", "commit_message"}
+    upload_model(files, options.get("repo_id") or folder.resolve().name, **{name: options[name] for name in names})
