@@ -1,0 +1,193 @@
+"""One streaming reader per file format. Each knows the line it is on, which the `datasets` loaders do not."""
+
+import bz2
+import csv
+import gzip
+import io
+import itertools
+import json
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from .examples import Columns, Example, Place, Text
+from .options import DataError, ReadOptions
+
+BLOCK = 1 << 16
+TITLE_ROWS = 20  # how far down a table's header may be
+FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
+DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": lambda path: pyarrow.input_stream(path, compression="zstd"),
+}
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+
+
+class NotText(DataError):
+    """The file holds NUL characters: it is binary, or in a wide encoding."""
+
+
+def read_file(path: Path, options: ReadOptions) -> Iterator[Example]:
+    suffix = path.suffix.lower()
+    inner_suffix = path.with_suffix("").suffix.lower() if suffix in DECOMPRESSORS else suffix
+    kind = FORMATS.get(inner_suffix, "text") if options.format == "auto" else options.format
+    name, columns = str(path), Columns(options)
+    try:
+        with DECOMPRESSORS[suffix](path) if suffix in DECOMPRESSORS else path.open("rb") as raw:
+            if kind == "parquet":
+                yield from _read_parquet(raw, name, columns)
+                return
+            stream = io.TextIOWrapper(raw, encoding=options.encoding, errors="surrogateescape")
+            blocks = _blocks(stream, name, whole_lines=kind != "text")
+            if kind == "text":
+                yield from _read_text(blocks, name, options.split_on)
+            elif kind == "json":
+                yield from _read_json(blocks, name, columns)
+            else:
+                yield from _read_table(blocks, name, columns, "\t,;|" if kind == "tsv" else ",;\t|")
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
+        raise DataError(f"{path} cannot be read as {kind}: {error}") from None
+
+
+def _blocks(stream: io.TextIOWrapper, name: str, whole_lines: bool) -> Iterator[str]:
+    line = 1
+    while block := stream.read(BLOCK) + (stream.readline() if whole_lines else ""):
+        if ("\0" in block or not block.isascii()) and (bad := _NOT_TEXT.search(block)):
+            place = Place(name, line + block.count("\n", 0, bad.start()))
+            raise (NotText if line == 1 and "\0" in block else DataError)(
+                f"{place}: this is not {stream.encoding.removesuffix('-sig')} text. If it is text, name its encoding "
+                "with --encoding (utf-16 or cp1252, say); if it is an archive or a workbook, unpack or export it."
+            )
+        line += block.count("\n")
+        yield block
+
+
+def _read_text(blocks: Iterable[str], name: str, separator: str | None) -> Iterator[Text]:
+    line, opens, held = 1, True, ""
+
+    def take(text: str, closes: bool) -> Iterator[Text]:
+        nonlocal line, opens
+        place, line = Place(name, line), line + text.count("\n")
+        if separator:  # line breaks around a separator belong to neither document
+            line += closes * separator.count("\n")
+            text = text.lstrip("\n") if opens else text
+            text = text.rstrip("\n") if closes else text
+        if text.strip() or not (opens and separator):
+            yield Text(place, text, opens, closes)
+            opens = closes
+
+    for block in blocks:
+        *documents, held = (held + block).split(separator) if separator else [held + block]
+        for document in documents:
+            yield from take(document, closes=True)
+        if len(held) > 2 * BLOCK:
+            cut = _word_boundary(held, len(held) - BLOCK)
+            yield from take(held[:cut], closes=False)
+            held = held[cut:]
+    yield from take(held, closes=True)
+
+
+_BOUNDARIES = [re.compile(r"(?<=[^\W_])(?= [^\W_])|(?<=\S\n)(?=\S)"), re.compile(r"(?<=[^\W_])(?=[^\w\s'])")]
+
+
+def _word_boundary(text: str, near: int) -> int:
+    """A place soon after `near` that no token spans, so that the two sides can be tokenized apart."""
+    found = (pattern.search(text, near, near + BLOCK // 2) for pattern in _BOUNDARIES)
+    return next((match.start() for match in found if match), near)
+
+
+def _read_json(blocks: Iterator[str], name: str, columns: Columns) -> Iterator[Example]:
+    for line, row in _json_values(blocks, name):
+        if isinstance(row, dict) and not columns.find(row):  # {"data": [...]}
+            lists = [value for value in row.values() if value and isinstance(value, list)]
+            if len(lists) == 1 and isinstance(lists[0][0], dict) and columns.find(lists[0][0]):
+                for number, item in enumerate(lists[0], 1):
+                    yield columns.example(item, Place(name, number, f"line {line}, item"))
+                continue
+        yield columns.example(row, Place(name, line))
+
+
+def _json_values(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
+    """The items of a JSON array, or values that follow one another as in JSON Lines, each with its first line."""
+    decode = json.JSONDecoder().raw_decode
+    held, start, line, in_array = "", 0, 1, False
+    while True:
+        position = _BETWEEN_ROWS.match(held, start).end()  # type: ignore[union-attr]
+        line, start = line + held.count("\n", start, position), position
+        if held.startswith("]" if in_array else "[", start):
+            start, in_array = start + 1, not in_array
+            continue
+        try:
+            value, end = decode(held, start)
+        except json.JSONDecodeError as error:
+            # Blocks end at line ends, so a value that is merely unfinished fails at the very end. Doubling what is
+            # held keeps a huge value linear.
+            wanted = 1 + (len(held) - start) // BLOCK
+            more = "".join(itertools.islice(blocks, wanted)) if error.pos == len(held) else ""
+            if more:
+                held, start = held[start:] + more, 0
+                continue
+            if start == len(held) and not in_array:
+                return
+            cause = "the file ends too early" if error.pos == len(held) else error.msg.removesuffix(" at")
+            raise DataError(f"{name}, line {line}: not valid JSON ({cause}). Mend or remove this row.") from None
+        yield line, value
+        line, start = line + held.count("\n", start, end), end
+
+
+def _read_table(blocks: Iterable[str], name: str, columns: Columns, delimiters: str) -> Iterator[Example]:
+    csv.field_size_limit(2**31 - 1)  # the default, 128 KiB, is smaller than many documents
+    lines = itertools.chain.from_iterable(map(io.StringIO, blocks))
+    top = list(itertools.islice(lines, TITLE_ROWS))
+    if not "".join(top).strip():
+        return
+    header_line, delimiter, header = _find_header(top, name, columns, delimiters)
+    reader = csv.reader(itertools.chain(top[header_line:], lines), delimiter=delimiter, strict=True)
+    place = Place(name, header_line + 1)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells) and cells != header:
+                if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
+                    raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
+                yield columns.example(dict(zip(header, cells, strict=False)), place)
+            place = Place(name, header_line + reader.line_num + 1)
+    except csv.Error as error:
+        raise DataError(
+            f"{place}: malformed row ({error}). Put a cell that holds {delimiter!r}, a quote or a line break in "
+            "double quotes, and double the quotes inside it."
+        ) from None
+
+
+def _find_header(top: list[str], name: str, columns: Columns, delimiters: str) -> tuple[int, str, list[str]]:
+    """The header is the first line that names a wanted column, under whichever delimiter makes it do so."""
+    for (number, line), delimiter in itertools.product(enumerate(top, 1), delimiters):
+        header = next(csv.reader([line.rstrip("\n")], delimiter=delimiter), [])
+        if layouts := columns.find(header):
+            names = [cell.strip().lower() for cell in header]
+            for column in itertools.chain.from_iterable(layout.values() for layout in layouts):
+                if names.count(column.strip().lower()) > 1:
+                    raise DataError(f"{name}, line {number}: two columns are named {column!r}. Rename one.")
+            while not header[-1].strip():
+                header.pop()
+            return number, delimiter, header
+    raise columns.missing(re.split(f"[{delimiters}]", top[0].strip()), Place(name, 1))
+
+
+def _read_parquet(raw: Any, name: str, columns: Columns) -> Iterator[Example]:
+    table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+    names = table.schema_arrow.names
+    wanted = {column for layout in columns.find(names) for column in layout.values()}
+    if not wanted:
+        raise columns.missing(names, Place(name, 1, "row"))
+    batches = table.iter_batches(256, columns=[column for column in names if column in wanted or column == "tools"])
+    for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+        yield columns.example(row, Place(name, number, "row"))

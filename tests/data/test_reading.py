@@ -1,0 +1,145 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from modeling_gpt2b.data import DataError, ReadOptions, Source, readers
+from modeling_gpt2b.data.options import Tally
+
+TEXTS = ["plain", 'with, a comma; and "quotes"', "two\nlines", "NA", "007", "灯塔 é"]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=("id", "text")):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
+    return out.getvalue()
+
+
+def read(*paths, tally=None, **options):
+    return list(Source(paths, ReadOptions(**options)).examples(tally or Tally()))
+
+
+def texts(*paths, **options):
+    return [example.text for example in read(*paths, **options)]
+
+
+def write(folder, name, content):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+FILES = {
+    "a.jsonl": JSONL,
+    "upper.JSONL": JSONL.replace('"text"', '"Text"'),
+    "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n \n"),
+    "lines.json": JSONL.rstrip(),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "strings.json": json.dumps(TEXTS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
+    "a.csv": table(),
+    "semicolons.csv": "sep=;\n" + table(";"),
+    "titled.csv": "My export,\n,\n" + table(header=("ID", " Text ")) + ",\n\n",
+    "a.tsv": table("\t"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("windows", [False, True])
+def test_every_form_of_a_file_gives_the_same_documents(tmp_path, name, windows):
+    content = "\ufeff" + FILES[name].replace("\n", "\r\n") if windows else FILES[name]
+    assert texts(write(tmp_path, name, content)) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("suffix", "compress"),
+    [
+        ("gz", gzip.compress),
+        ("bz2", bz2.compress),
+        ("xz", lzma.compress),
+        ("zst", lambda data: pyarrow.compress(data, "zstd", asbytes=True)),
+    ],
+)
+def test_compressed_files_are_read_and_cut_ones_named(tmp_path, suffix, compress):
+    packed = compress(JSONL.encode())
+    assert texts(write(tmp_path, f"a.jsonl.{suffix}", packed)) == TEXTS
+    with pytest.raises(DataError, match=f"cut.jsonl.{suffix}"):
+        read(write(tmp_path, f"cut.jsonl.{suffix}", packed[:-12]))
+
+
+def test_parquet(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    assert texts(tmp_path / "a.parquet") == TEXTS
+    with pytest.raises(DataError, match=r"'body'; found \['id', 'text'\]"):
+        read(tmp_path / "a.parquet", text_column="body")
+
+
+def test_a_text_file_is_one_document_unless_it_is_split(tmp_path):
+    path = write(tmp_path, "a.py", "one\r\n\r\n\r\n  two\r\nmore\r\n")
+    assert texts(path) == ["one\n\n\n  two\nmore\n"]
+    assert texts(path, split_on=r"\n\n") == ["one", "  two\nmore"]
+
+
+def test_folders_and_globs_skip_hidden_and_binary_files(tmp_path):
+    for name, content in {"b.txt": "b", "deep/a.md": "a", ".git/x": "x", "logo.png": b"\x89PNG\0\0"}.items():
+        write(tmp_path, name, content)
+    tally = Tally()
+    assert [example.text for example in read(tmp_path, tally=tally)] == ["b", "a"]
+    assert "binary" in str(tally) and "logo.png" in str(tally)
+    assert texts(tmp_path / "**" / "*.md") == ["a"]
+    with pytest.raises(DataError, match="No file or folder matches"):
+        read(tmp_path / "*.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "b"\n{"text": "c"}\n', "a.jsonl, line 3: not valid JSON"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n', "ends too early"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', r"line 2: no column.*\['body'\].*--text-column"),
+        ("a.jsonl", '{"prompt": "a"}\n', "line 1: no column"),
+        ("a.jsonl", '{"text": ["a"]}\n', "line 1: 'text' must hold text"),
+        ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: 'text' holds half a character"),
+        ("a.jsonl", '{"messages": [{"from": "gpt", "value": "a"}]}\n', "line 1: a message needs"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,b,c\n', "a.csv, line 4: malformed row"),
+        ("a.csv", 'id,text\n1,"never closed\n2,b\n', "line 2: malformed row"),
+        ("a.csv", "text,Text\na,b\n", "two columns"),
+        ("a.csv", "id,body\n1,a\n", r"found \['id', 'body'\]"),
+        ("a.txt", "fine\ncafé".encode("cp1252"), "a.txt, line 2: this is not utf-8 text.*--encoding"),
+        ("a.txt", "wide".encode("utf-16"), "not utf-8 text"),
+        ("a.parquet", "text", "a.parquet cannot be read as parquet"),
+    ],
+)
+def test_a_malformed_file_is_named_with_its_line(tmp_path, name, content, message):
+    with pytest.raises(DataError, match=message):
+        read(write(tmp_path, name, content))
+
+
+def test_a_named_encoding(tmp_path):
+    assert texts(write(tmp_path, "a.csv", table().encode("utf-16")), encoding="utf-16") == TEXTS
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.text('ab "\\\n,[]{}é', min_size=1).map(lambda text: f"x{text}x"), max_size=8), st.booleans())
+def test_rows_do_not_depend_on_where_blocks_end(tmp_path_factory, documents, indent):
+    folder = tmp_path_factory.mktemp("blocks")
+    rows = [{"text": document} for document in documents]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(readers, "BLOCK", 8)
+        assert texts(write(folder, "a.json", json.dumps(rows, indent=indent or None))) == documents
+        parts = read(write(folder, "a.txt", "<end>".join(documents)), split_on="<end>")
+    assert "".join(part.text + "|" * part.closes for part in parts).replace("\n", "") == "".join(
+        document.replace("\n", "") + "|" for document in documents
+    )
