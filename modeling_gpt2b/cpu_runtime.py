@@ -16,11 +16,12 @@ Importing this file raises ImportError where the kernels cannot run. Callers the
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 import re
-import struct
 import sys
 import threading
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -28,7 +29,7 @@ from typing import Any
 
 import torch
 
-from .cpu_vectors import FEATURES, I64, Pointer, read
+from .cpu_vectors import FEATURES, I64, Constant, Pointer, read
 
 try:
     import numba
@@ -145,56 +146,75 @@ def _enter(thread: int, threads: int, words: Any) -> None:
     body(thread, threads, *unpack(words))  # type: ignore[name-defined]  # noqa: F821  (given by `_compile`)
 
 
-def _unpacker(kinds: list[Any]) -> Any:
-    """An intrinsic that reads arguments of these types, each from a word of its own."""
+def _flatten(arguments: tuple[Any, ...], words: list[int]) -> tuple[Any, ...]:
+    """The kinds of the arguments. Their values are added to `words`."""
+    kinds: list[Any] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind is int or kind is bool:
+            kinds.append(int)
+            words.append(argument)
+        elif isinstance(argument, torch.Tensor):
+            kinds.append(argument.dtype)
+            words.append(argument.data_ptr())
+        elif kind is tuple:
+            kinds.append(_flatten(argument, words))
+        elif isinstance(argument, float):
+            kinds.append(float)
+            words.append(int.from_bytes(ctypes.c_float(argument), sys.byteorder))
+        else:
+            kinds.append(argument)
+    return tuple(kinds)
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        arguments = [
-            context.get_dummy_value()
-            if kind == types.none
-            else read(builder, builder.gep(values[0], [I64(index)]), context.get_value_type(kind))
-            for index, kind in enumerate(kinds)
-        ]
-        return context.make_tuple(builder, signature.return_type, arguments)
 
-    return intrinsic(lambda typing, words: (types.Tuple(kinds)(words), emit))
+def _numba_type(kind: Any) -> Any:
+    if isinstance(kind, torch.dtype):
+        return Pointer(str(kind).removeprefix("torch."))
+    if isinstance(kind, tuple):
+        return types.Tuple([_numba_type(part) for part in kind]) if type(kind) is tuple else Constant(kind)
+    return {int: types.int64, float: types.float32, None: types.none}[kind]
+
+
+def _unpacker(arguments: Any) -> Any:
+    """An intrinsic that reads what `_flatten` wrote."""
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        places = itertools.count()
+
+        def take(kind: Any) -> Any:
+            if isinstance(kind, types.BaseTuple):
+                return context.make_tuple(builder, kind, [take(part) for part in kind])
+            if isinstance(kind, types.NoneType | Constant):
+                return context.get_dummy_value()
+            return read(builder, builder.gep(values[0], [I64(next(places))]), context.get_value_type(kind))
+
+        return take(arguments)
+
+    return intrinsic(lambda typing, words: (arguments(words), emit))
 
 
 class kernel:
     """Turns `function(thread, threads, *arguments)` into `function(*arguments)`, run by every thread at once.
 
     Tensors arrive as pointers to their first elements, so the caller answers for devices, strides and bounds. Integers
-    and booleans arrive as int64, floats as float32, and None as None. Each combination of types compiles on first use.
+    and booleans arrive as int64, floats as float32, None as None, a plain tuple as a tuple of these, and a named tuple
+    as a `Constant`. Each combination of types compiles on first use.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
-        self.variants: dict[tuple[Any, ...], tuple[Any, struct.Struct]] = {}
+        self.variants: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *arguments: Any, threads: int = sys.maxsize) -> None:
-        kinds, words = [], []
-        for argument in arguments:
-            if isinstance(argument, torch.Tensor):
-                kinds.append(argument.dtype)
-                words.append(argument.data_ptr())
-            else:
-                kinds.append(type(argument))  # type: ignore[arg-type]
-                words.append(0 if argument is None else argument)
-        compiled, layout = self.variants.get(tuple(kinds)) or self._add_variant(tuple(kinds))
-        step = layout.pack(compiled.address, len(words), *words)
+        words: list[int] = []
+        kinds = _flatten(arguments, words)
+        compiled = self.variants.get(kinds) or self._add_variant(kinds)
+        step = array("q", [compiled.address, len(words), *words]).tobytes()
         if recorder.launches is not None:
             recorder.launches.append((step, arguments))
         run(step, threads)
 
-    def _add_variant(self, kinds: tuple[Any, ...]) -> tuple[Any, struct.Struct]:
-        scalars = {int: types.int64, bool: types.int64, float: types.float32, type(None): types.none}
-        typed = [
-            Pointer(str(kind).removeprefix("torch.")) if isinstance(kind, torch.dtype) else scalars[kind]
-            for kind in kinds
-        ]
-        signature = types.void(types.int64, types.int64, _WORDS)
-        compiled = _compile(
-            _enter, self.function, signature, typed, body=helper(self.function), unpack=_unpacker(typed)
-        )
-        layout = struct.Struct("=qq" + "".join("f4x" if kind is float else "q" for kind in kinds))
-        return self.variants.setdefault(kinds, (compiled, layout))
+    def _add_variant(self, kinds: tuple[Any, ...]) -> Any:
+        arguments, signature = _numba_type(kinds), types.void(types.int64, types.int64, _WORDS)
+        names = {"body": helper(self.function), "unpack": _unpacker(arguments)}
+        return self.variants.setdefault(kinds, _compile(_enter, self.function, signature, str(arguments), **names))

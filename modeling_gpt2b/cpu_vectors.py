@@ -55,8 +55,17 @@ class Vector(types.Type):
     """Numba's type for LANES float32 values."""
 
 
+class Constant(types.Dummy):
+    """Numba's type for a named tuple that is known when a kernel compiles, so that intrinsics can unroll by it."""
+
+    def __init__(self, value: tuple[Any, ...]) -> None:
+        self.value = value
+        super().__init__(f"{__name__}.{value}")
+
+
 vector = Vector(f"{__name__}.vector")
 register_model(Pointer)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.element.as_pointer()))
+register_model(Constant)(models.OpaqueModel)
 register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
@@ -161,6 +170,23 @@ def store(typing: Any, pointer: Any, value: Any, count: Any) -> Any:
 
 
 @intrinsic
+def fields(typing: Any, known: Any) -> Any:
+    """The integers of a `Constant`, as a tuple."""
+    kind = types.UniTuple(types.int64, len(known.value))
+    return kind(known), lambda context, builder, *_: context.make_tuple(builder, kind, list(map(I64, known.value)))
+
+
+@intrinsic(prefer_literal=True)
+def scratch(typing: Any, count: Any) -> Any:
+    """`scratch(count)`: room for a constant number of float32 values, on this thread's stack."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        return builder.bitcast(cgutils.alloca_once(builder, FLOATS, -(-count.literal_value // LANES)), F32.as_pointer())
+
+    return Pointer("float32")(count), emit
+
+
+@intrinsic
 def keep_first(typing: Any, value: Any, count: Any, other: Any) -> Any:
     """`keep_first(vector, count, other)`: `other` in place of the lanes past `count`."""
 
@@ -246,7 +272,8 @@ def _define(operation: Any, operands: tuple[Any, ...], returns: Callable[[Any], 
     def result(*kinds: Any) -> Any:
         return returns(kinds[0]) if all(map(isinstance, kinds, operands)) else None
 
-    typer = (lambda x, y: result(x, y)) if len(operands) == 2 else (lambda x, y, z: result(x, y, z))
+    # Numba reads the number of operands from the signature.
+    typer = (lambda x: result(x), lambda x, y: result(x, y), lambda x, y, z: result(x, y, z))[len(operands) - 1]
     type_callable(operation)(lambda context: typer)
     lower_builtin(operation, *operands)(emit)
 
@@ -262,5 +289,7 @@ for _names in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "f
     _define_arithmetic(*_names)
 _define(operator.add, (Pointer, types.Integer), lambda pointer: pointer, _advance)
 _define(operator.iadd, (Pointer, types.Integer), lambda pointer: pointer, _advance)
+# An empty tensor arrives as a null pointer, which is false: an optional argument that needs no variant of its own.
+_define(bool, (Pointer,), lambda _: types.boolean, lambda _, builder, __, values: cgutils.is_not_null(builder, *values))
 _define(operator.getitem, (Pointer, types.Integer), lambda pointer: pointer.value, _get)
 _define(operator.setitem, (Pointer, types.Integer, types.Number), lambda _: types.none, _set)

@@ -1,0 +1,239 @@
+"""The innermost loops of the matrix products: a few rows against a few outputs, with every sum held in a register.
+
+Python unrolls them while Numba compiles, so one definition serves every vector width, dtype and tile shape.
+"""
+
+from typing import Any, NamedTuple
+
+from .cpu_vectors import ARM, FEATURES, FLOATS, I8, I16, I32, I64, LANES, call, constant, read, repeat, widen
+
+try:
+    from llvmlite import ir
+    from numba.core import cgutils, types
+    from numba.extending import intrinsic
+except ImportError as error:
+    raise ImportError("The CPU kernels need Numba: pip install numba") from error
+
+PAIRED_BFLOAT16 = LANES == 16 and "avx512bf16" in FEATURES
+INTEGER_PRODUCTS = not ARM or "dotprod" in FEATURES
+# A tile writes into rows of sums this far apart. Every tile's number of outputs divides it.
+STRIP = 96
+# A group of 32 quantized activations is 8 words of codes, its scale, and what the weights' offset adds to its sum.
+GROUP_WORDS = 10
+_WORDS, _BYTES, _HALVES = ir.VectorType(I32, LANES), ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
+_LINES_AHEAD = 96
+# Weights are read once. AMD's CPUs gain from being told so; Intel's would drop the lines before they are used.
+_LOCALITY = 0 if "sse4a" in FEATURES else 2
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    bits: int = 0
+
+
+class _Bfloat16(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOATS = ir.VectorType(_Bfloat16(), 2 * LANES)
+
+
+def _at(builder: Any, pointer: Any, offset: Any) -> Any:
+    return builder.gep(pointer, [I64(offset) if isinstance(offset, int) else offset])
+
+
+def _at_most(builder: Any, value: int, limit: Any) -> Any:
+    return call(builder, "llvm.smin", I64, I64(value), limit)
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    call(
+        builder,
+        "llvm.prefetch",
+        ir.VoidType(),
+        builder.bitcast(address, I8.as_pointer()),
+        I32(0),
+        I32(_LOCALITY),
+        I32(1),
+    )
+
+
+def _write(builder: Any, value: Any, address: Any) -> None:
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=4)
+
+
+def _lanes(builder: Any, first: Any, second: Any, lanes: range) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def _totals(builder: Any, vectors: list[Any]) -> Any:
+    """One vector of the totals of up to LANES vectors, by adding neighbouring lanes of two vectors at a time."""
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [builder.fadd(*(_lanes(builder, a, b, range(odd, 2 * LANES, 2)) for odd in (0, 1))) for a, b in pairs]
+    return vectors[0]
+
+
+@intrinsic
+def dense_tile(typing: Any, tile: Any, x: Any, rows: Any, weight: Any, outputs: Any, width: Any, sums: Any) -> Any:
+    """sums[r, o] = x[r] · weight[o]. Past the `rows` and `outputs` that are left, the tile repeats the last one."""
+    shape = tile.value
+    paired = PAIRED_BFLOAT16 and x.stored == weight.stored == "bfloat16"
+    step = 2 * LANES if paired else LANES
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        _, x_start, rows, weight_start, outputs, width, sums = values
+
+        def starts(first: Any, count: int, left: Any) -> list[Any]:
+            last = builder.sub(left, I64(1))
+            return [_at(builder, first, builder.mul(_at_most(builder, i, last), width)) for i in range(count)]
+
+        def operand(start: Any, pointer: Any, offset: Any, mask: Any) -> Any:
+            kind, address = ir.VectorType(pointer.element, step), _at(builder, start, offset)
+            if mask is None:
+                value = read(builder, address, kind)
+            else:
+                value = call(builder, "llvm.masked.load", kind, address, I32(1), mask, kind(None))
+            return builder.bitcast(value, _BFLOATS) if paired else widen(builder, value, pointer.stored)
+
+        def accumulate(offset: Any, mask: Any = None) -> None:
+            weights = [operand(start, weight, offset, mask) for start in weight_rows]
+            for start, row_sums in zip(x_rows, partial, strict=True):
+                inputs = operand(start, x, offset, mask)
+                for w, slot in zip(weights, row_sums, strict=True):
+                    if paired:
+                        value = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, builder.load(slot), inputs, w)
+                    else:
+                        value = call(builder, "llvm.fma", FLOATS, inputs, w, builder.load(slot))
+                    builder.store(value, slot)
+
+        x_rows, weight_rows = starts(x_start, shape.rows, rows), starts(weight_start, shape.outputs, outputs)
+        partial = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in weight_rows] for _ in x_rows]
+        whole = builder.and_(width, I64(-step))
+        next_tile = builder.mul(width, I64(shape.outputs))
+        with cgutils.for_range_slice(builder, I64(0), whole, I64(step)) as (offset, _):
+            for start in weight_rows:
+                _prefetch(builder, _at(builder, start, builder.add(offset, next_tile)))
+            accumulate(offset)
+        with builder.if_then(builder.icmp_signed("<", whole, width), likely=False):
+            left = repeat(builder, builder.trunc(builder.sub(width, whole), I16), step)
+            accumulate(whole, builder.icmp_signed("<", ir.VectorType(I16, step)(list(range(step))), left))
+        together = LANES // shape.outputs
+        for first in range(0, shape.rows, together):
+            batch = partial[first : first + together]
+            totals = _totals(builder, [builder.load(slot) for row_sums in batch for slot in row_sums])
+            for row in range(len(batch)):
+                part = _lanes(builder, totals, totals, range(row * shape.outputs, (row + 1) * shape.outputs))
+                _write(builder, part, _at(builder, sums, (first + row) * STRIP))
+
+    return types.none(tile, x, types.int64, weight, types.int64, types.int64, sums), emit
+
+
+def _quad(builder: Any, words: Any, bits: int, index: int) -> Any:
+    """Four codes for each lane, one to a byte, as `quantization_formats.py` lays them out."""
+
+    def field(word: int, shift: int, mask: int) -> Any:
+        value = builder.lshr(read(builder, _at(builder, words, 16 * word), _WORDS), constant(_WORDS, shift))
+        return builder.and_(value, constant(_WORDS, mask * 0x01010101))
+
+    if bits != 6:
+        return field(index * bits // 8, index * bits % 8, 2**bits - 1)
+    first, place = 3 * (index // 4), index % 4
+    if place < 3:
+        return field(first + place, 0, 63)
+    return builder.or_(builder.or_(field(first, 6, 3), field(first + 1, 4, 12)), field(first + 2, 2, 48))
+
+
+def _add_quad_products(builder: Any, sums: Any, codes: Any, inputs: Any, bits: int) -> Any:
+    """To each lane, add the products of four unsigned codes and four signed inputs."""
+    codes, inputs = builder.bitcast(codes, _BYTES), builder.bitcast(inputs, _BYTES)
+    if ARM:  # Its instruction is signed on both sides, so here the offset comes off the codes.
+        signed = builder.sub(codes, constant(_BYTES, 2 ** (bits - 1)))
+        return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _WORDS, sums, signed, inputs)
+    if ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES:
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", _WORDS, sums, codes, inputs)
+    pairs, quads = (
+        ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")
+        if LANES == 16
+        else ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")
+    )
+    # A pair's sum saturates at 16 bits, so the top bit of 8-bit codes goes separately.
+    for mask in (127, 128) if bits == 8 else (255,):
+        paired = call(builder, pairs, _HALVES, builder.and_(codes, constant(_BYTES, mask)), inputs)
+        sums = builder.add(sums, call(builder, quads, _WORDS, paired, constant(_HALVES, 1)))
+    return sums
+
+
+@intrinsic
+def integer_tile(typing: Any, tile: Any, x: Any, weight: Any, scales: Any, outputs: Any, groups: Any, sums: Any) -> Any:
+    """sums[r, o] = x[r] · weight[o], for quantized rows [groups, rows, GROUP_WORDS] and panels of integer weights."""
+    shape = tile.value
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        _, x, weight, scales, outputs, groups, sums = values
+        last_panel = builder.sdiv(builder.sub(outputs, I64(1)), I64(16))
+        columns = range(0, shape.outputs, LANES)
+        panels = [builder.mul(_at_most(builder, column // 16, last_panel), groups) for column in columns]
+        totals = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in columns] for _ in range(shape.rows)]
+        with cgutils.for_range(builder, groups) as loop:
+
+            def group_in(tensor: Any, size: int) -> list[Any]:
+                starts = [_at(builder, tensor, builder.mul(builder.add(p, loop.index), I64(size))) for p in panels]
+                return [_at(builder, start, column % 16) for start, column in zip(starts, columns, strict=True)]
+
+            def x_word(row: int, word: int) -> Any:
+                return repeat(builder, builder.load(_at(builder, inputs, row * GROUP_WORDS + word)))
+
+            inputs = _at(builder, x, builder.mul(loop.index, I64(shape.rows * GROUP_WORDS)))
+            words = group_in(weight, 16 * shape.bits)
+            for start in words[:: 16 // LANES]:
+                for line in range(shape.bits):
+                    _prefetch(builder, _at(builder, start, 16 * (line + _LINES_AHEAD)))
+            exact = [[_WORDS(None) if ARM else x_word(row, 9)] * len(columns) for row in range(shape.rows)]
+            for quad in range(8):
+                codes = [_quad(builder, start, shape.bits, quad) for start in words]
+                for row in range(shape.rows):
+                    four = x_word(row, quad)
+                    exact[row] = [
+                        _add_quad_products(builder, s, c, four, shape.bits)
+                        for s, c in zip(exact[row], codes, strict=True)
+                    ]
+            steps = [
+                widen(builder, read(builder, s, ir.VectorType(I16, LANES)), "float16") for s in group_in(scales, 16)
+            ]
+            for row in range(shape.rows):
+                x_step = builder.bitcast(x_word(row, 8), FLOATS)
+                for value, step, slot in zip(exact[row], steps, totals[row], strict=True):
+                    scaled = builder.fmul(builder.sitofp(value, FLOATS), step)
+                    builder.store(call(builder, "llvm.fma", FLOATS, scaled, x_step, builder.load(slot)), slot)
+        for row in range(shape.rows):
+            for column, slot in zip(columns, totals[row], strict=True):
+                _write(builder, builder.load(slot), _at(builder, sums, row * STRIP + column))
+
+    return types.none(tile, x, weight, scales, types.int64, types.int64, sums), emit
+
+
+@intrinsic
+def write_group(typing: Any, target: Any, values: Any, bits: Any) -> Any:
+    """Quantize 32 float32 values into the GROUP_WORDS words that `integer_tile` reads."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        target, source, bits = arguments
+        floats, words = ir.VectorType(FLOATS.element, 32), ir.VectorType(I32, 32)
+        values = read(builder, source, floats)
+        # Magnitudes order as their bits do, with NaN on top, so a NaN reaches the scale and then the output.
+        magnitudes = builder.and_(builder.bitcast(values, words), constant(words, 0x7FFFFFFF))
+        top = call(builder, "llvm.smax", I32, call(builder, "llvm.vector.reduce.smax", I32, magnitudes), I32(1 << 27))
+        scale = builder.fmul(builder.bitcast(top, floats.element), floats.element(1 / 127))
+        scaled = builder.fmul(values, repeat(builder, builder.fdiv(floats.element(1), scale), 32))
+        # Adding 1.5 · 2^23 leaves the nearest integer in the lowest bits.
+        codes = builder.bitcast(builder.fadd(scaled, constant(floats, 1.5 * 2**23)), words)
+        codes = builder.sub(codes, constant(words, 0x4B400000))
+        offset = builder.shl(call(builder, "llvm.vector.reduce.add", I32, codes), builder.sub(bits, I32(1)))
+        _write(builder, builder.trunc(codes, ir.VectorType(I8, 32)), target)
+        _write(builder, scale, _at(builder, target, 8))
+        _write(builder, builder.neg(offset), _at(builder, target, 9))
+
+    return types.none(target, values, types.int32), emit

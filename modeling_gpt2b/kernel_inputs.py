@@ -1,0 +1,27 @@
+"""What `ops.py` hands to a kernel in place of a module: plain tensors and the few facts needed to use them."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Projection(NamedTuple):
+    """One linear layer. `format` is "dense", or the quantization that `weight` and `scales` are held in.
+
+    The integer formats pad the weight, so there `out_features` gives the true number of outputs.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    scales: Tensor | None = None
+    format: str = "dense"
+    out_features: int | None = None
+
+
+class Norm(NamedTuple):
+    """A LayerNorm (`centered`) or an RMSNorm over the last dimension."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool
