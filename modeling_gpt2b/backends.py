@@ -1,0 +1,88 @@
+"""The attention back ends. Each takes [batch, heads, tokens, head_dim] and gives [batch, tokens, heads, head_dim]."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from .cache import RingCache
+from .gpu_attention import FLASH, planned_attention
+from .masks import Mask
+from .positions import Rotation
+
+try:
+    from .gpu_ring_attention import store_and_attend
+except ImportError:
+    store_and_attend = None  # type: ignore[assignment]
+
+
+def attend(
+    backend: str | None,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    scale: float,
+    dropout: float,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and the attention weights where the back end forms them."""
+    if backend in ("sdpa", FLASH):
+        output = None if mask.plan is None else planned_attention(backend, query, key, value, mask, scale, dropout)
+        return sdpa_attention(query, key, value, mask, scale, dropout) if output is None else output, None
+    if backend in ("eager", None):
+        return eager_attention(query, key, value, mask, scale, dropout)
+    # Any other comes from Transformers' registry, and gets the pattern and the bias as one additive mask.
+    function = ALL_ATTENTION_FUNCTIONS[backend]
+    return function(module, query, key, value, mask.dense(query.dtype), dropout=dropout, scaling=scale, **kwargs)
+
+
+def eager_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, dropout: float
+) -> tuple[Tensor, Tensor]:
+    """The reference. Scores are formed in float32, since half precision overflows on real weights."""
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    wide = torch.promote_types(query.dtype, torch.float32)
+    with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False):
+        scores = (query.to(wide) * scale) @ key.to(wide).mT + mask.dense(wide)
+    weights = F.dropout(scores.softmax(dim=-1).to(value.dtype), dropout)
+    return (weights @ value).transpose(1, 2), weights
+
+
+def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
+    """The default: the fastest kernel that this device has for the mask."""
+    queries, keys = query.shape[2], key.shape[2]
+    # PyTorch aligns `is_causal` to the first key, which is wrong for several queries behind a cache.
+    unmasked = mask.is_simple and (not mask.pattern.causal or queries == 1 or queries == keys)
+    return F.scaled_dot_product_attention(
+        query,
+        key,
+        value,
+        attn_mask=None if unmasked else mask.dense(query.dtype),
+        dropout_p=dropout,
+        is_causal=True if unmasked and mask.pattern.causal and queries > 1 else False,  # noqa: SIM210 (a SymBool)
+        scale=scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+    ).transpose(1, 2)
+
+
+def attend_in_ring(
+    cache: RingCache,
+    layer: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    rotation: Rotation | None,
+    scale: float,
+) -> Tensor:
+    """One token's attention inside a CUDA graph. The ring itself stands for causality and the window."""
+    needs_mask = mask.bias is not None or mask.keys.documents is not None or not mask.pattern.is_banded
+    added = mask.dense(torch.float32) if needs_mask else None
+    ring = cache.layers[layer]
+    return store_and_attend(query, key, value, ring.keys, ring.values, cache.slot, added, rotation, scale)

@@ -1,0 +1,100 @@
+"""Clear errors for bad input, made without stalling a GPU on every step or breaking `torch.compile`."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from .configuration_gpt2b import GPT2BConfig
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on values here: not while a graph is traced or captured, nor on fake tensors."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
+        return False
+    if isinstance(tensor, torch._subclasses.FakeTensor) or torch._C._are_functorch_transforms_active():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def check_range(values: Tensor, limit: int, describe: Callable[[object], str], may_wait: bool) -> None:
+    """Require 0 <= values < limit. Unless `may_wait`, a GPU checks by itself, and cannot name the value."""
+    if not can_read(values):
+        return
+    lowest, highest = values.aminmax()
+    if values.is_cuda and not may_wait:
+        torch._assert_async((lowest >= 0) & (highest < limit), describe("(unread)"))
+    elif int(lowest) < 0 or int(highest) >= limit:
+        raise ValueError(describe(int(lowest if lowest < 0 else highest)))
+
+
+def check_token_ids(ids: Tensor, vocab_size: int, may_wait: bool, name: str = "Token id") -> None:
+    def describe(token: object) -> str:
+        return (
+            f"{name} {token} is outside the vocabulary of {vocab_size} tokens. Use the model's own tokenizer, "
+            "or call `resize_token_embeddings` after adding tokens."
+        )
+
+    check_range(ids, vocab_size, describe, may_wait)
+
+
+def past_context(length: object, limit: int, what: str = "The input") -> str:
+    return (
+        f"{what} needs {length} positions, but the model has learned {limit} (`max_position_embeddings`). "
+        "Shorten it, or extend the context with `gpt2b convert`."
+    )
+
+
+def check_positions(positions: Tensor, limit: int, may_wait: bool) -> None:
+    def describe(position: object) -> str:
+        if isinstance(position, int) and position < 0:
+            return f"`position_ids` holds {position}. Positions count from 0."
+        return past_context(position + 1 if isinstance(position, int) else "more", limit)
+
+    check_range(positions, limit, describe, may_wait)
+
+
+def check_shapes(
+    config: GPT2BConfig,
+    input_ids: Tensor | None,
+    inputs_embeds: Tensor | None,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    kwargs: Mapping[str, object],
+) -> None:
+    if position_ids is None and (kwargs.get("cu_seq_lens_q") is not None or kwargs.get("seq_idx") is not None):
+        raise ValueError("Packed documents are told apart by restarts in `position_ids`, so pass those too.")
+    given = input_ids if inputs_embeds is None else inputs_embeds
+    if given is None or (input_ids is not None and inputs_embeds is not None):
+        raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`.")
+    shape = tuple(given.shape)
+    if given.numel() == 0:
+        raise ValueError(f"The input is empty (shape {shape}). Give at least one token.")
+    if input_ids is not None and (input_ids.ndim != 2 or input_ids.dtype not in (torch.long, torch.int)):
+        raise ValueError(f"`input_ids` must be integers of shape [batch, tokens], but is {given.dtype} {shape}.")
+    if inputs_embeds is not None and shape[2:] != (config.hidden_size,):
+        raise ValueError(f"`inputs_embeds` must have shape [batch, tokens, {config.hidden_size}], but has {shape}.")
+    batch, length = shape[:2]
+    if attention_mask is not None and not (
+        (attention_mask.ndim == 2 and len(attention_mask) == batch)
+        or (attention_mask.ndim == 4 and len(attention_mask) in (1, batch))
+    ):
+        raise ValueError(
+            f"`attention_mask` has shape {tuple(attention_mask.shape)}, but the input has {batch} rows. "
+            "Give [batch, tokens] or [batch, 1, queries, keys]."
+        )
+    if position_ids is not None and tuple(position_ids.shape) not in ((batch, length), (1, length)):
+        raise ValueError(
+            f"`position_ids` has shape {tuple(position_ids.shape)}, but the input needs {(batch, length)}."
+        )
+
+
+def check_encoder_states(config: GPT2BConfig, states: Tensor, batch: int) -> None:
+    if not config.add_cross_attention:
+        raise ValueError("`encoder_hidden_states` needs a model built with `add_cross_attention=True`.")
+    width = config.cross_attention_hidden_size or config.hidden_size
+    if states.ndim != 3 or (len(states), states.shape[2]) != (batch, width):
+        raise ValueError(
+            f"`encoder_hidden_states` has shape {tuple(states.shape)}, but [{batch}, tokens, {width}] is needed. "
+            "For an encoder of another width, set `cross_attention_hidden_size`."
+        )

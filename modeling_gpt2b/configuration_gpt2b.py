@@ -1,0 +1,221 @@
+"""The model's fields, presets and validation. `docs/model.md` describes each field."""
+
+import difflib
+import math
+from collections.abc import Collection
+from dataclasses import fields
+from typing import Any
+
+from transformers import PreTrainedConfig
+from transformers.activations import ACT2CLS
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+_SHAPE_FIELDS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
+PRESETS: dict[str, dict[str, Any]] = {
+    name: dict(zip(_SHAPE_FIELDS, shape, strict=True))
+    for name, shape in {
+        "2b": (24, 2560, 20, 2048),
+        "1.3b": (24, 2048, 16, 2048),
+        "350m": (24, 1024, 16, 1024),
+        "124m": (12, 768, 12, 1024),
+        "tiny": (2, 64, 4, 256),
+    }.items()
+}
+LAYER_TYPES = ("full_attention", "sliding_attention", "block_sparse_attention", "axial_attention")
+CHOICES: dict[str, Collection[str]] = {
+    "hidden_act": ACT2CLS,
+    "norm_type": ("layernorm", "rmsnorm"),
+    "norm_position": ("pre", "post"),
+    "position_embedding_type": ("learned", "sinusoidal", "rope", "alibi", "relative", "none"),
+    "init_strategy": ("default", "linear_decay", "sqrt_depth"),
+    "init_method": (
+        "normal",
+        "uniform",
+        "xavier_uniform",
+        "xavier_normal",
+        "kaiming_uniform",
+        "kaiming_normal",
+        "orthogonal",
+        "small_init",
+        "adaptive",
+    ),
+}
+DROPOUTS = ("embedding_dropout", "attention_dropout", "activation_dropout", "residual_dropout")
+_SIZES = ("vocab_size", "sliding_window", "attention_block_size", "num_experts_per_tok", *_SHAPE_FIELDS)
+_OPTIONAL_SIZES = ("intermediate_size", "head_dim", "num_key_value_heads", "num_experts", "cross_attention_hidden_size")
+_MOST_LAYERS = 10_000
+_GPT2_END_OF_TEXT = 50256
+
+
+class GPT2BConfig(PreTrainedConfig):
+    """The defaults are the `2b` preset: a GPT-2 decoder of 24 layers by 2560, with 2,022,141,440 parameters."""
+
+    model_type = "gpt2b"
+    keys_to_ignore_at_inference = ["past_key_values", "cache", "router_logits", "aux_loss"]
+
+    vocab_size: int = 50257
+    max_position_embeddings: int = 2048
+    hidden_size: int = 2560
+    num_hidden_layers: int = 24
+    num_attention_heads: int = 20
+    # These three and `layer_types` follow from the shape when they are left out.
+    intermediate_size: int = None  # type: ignore[assignment]
+    head_dim: int = None  # type: ignore[assignment]
+    num_key_value_heads: int = None  # type: ignore[assignment]
+
+    hidden_act: str = "gelu"
+    gated_mlp: bool = False
+    norm_type: str = "layernorm"
+    norm_position: str = "pre"
+    layer_norm_eps: float = 1e-5
+    attention_bias: bool = True
+    attention_output_bias: bool = True
+    mlp_bias: bool = True
+    norm_bias: bool = True
+    qk_norm: bool = False
+    parallel_residual: bool = False
+    residual_scale: float = 1.0
+    tie_word_embeddings: bool = True
+
+    position_embedding_type: str = "learned"
+    rope_parameters: dict[str, Any] = None  # type: ignore[assignment]
+    layer_types: list[str] = None  # type: ignore[assignment]
+    sliding_window: int = 256
+    attention_block_size: int = 256
+    num_global_tokens: int = 0
+    is_causal: bool = True
+    add_cross_attention: bool = False
+    cross_attention_hidden_size: int | None = None
+
+    num_experts: int | None = None
+    num_experts_per_tok: int = 2
+    router_aux_loss_coef: float = 0.01
+
+    embedding_dropout: float = 0.1
+    attention_dropout: float = 0.1
+    activation_dropout: float = 0.1
+    residual_dropout: float = 0.1
+    survival_prob: float = 1.0
+    initializer_range: float = 0.02
+    init_strategy: str = "default"
+    init_method: str = "normal"
+
+    use_cache: bool = True
+    bos_token_id: int | None = _GPT2_END_OF_TEXT
+    eos_token_id: int | list[int] | None = _GPT2_END_OF_TEXT
+    pad_token_id: int | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self._check_sizes()
+        if self.head_dim is None:
+            if self.hidden_size % self.num_attention_heads:
+                raise ValueError(
+                    f"`num_attention_heads` ({self.num_attention_heads}) must divide `hidden_size` "
+                    f"({self.hidden_size}). Change one of them, or set `head_dim`."
+                )
+            self.head_dim = self.hidden_size // self.num_attention_heads
+        self.intermediate_size = self.intermediate_size or 4 * self.hidden_size
+        self.num_key_value_heads = self.num_key_value_heads or self.num_attention_heads
+        if self.layer_types is None:
+            self.layer_types = ["full_attention"] * self.num_hidden_layers
+        for name in ("bos_token_id", "eos_token_id"):
+            if getattr(self, name) == _GPT2_END_OF_TEXT >= self.vocab_size:
+                setattr(self, name, None)
+        self._require("rope_parameters", isinstance(self.rope_parameters, dict | None), "a dict")
+        # Transformers fills in the defaults in place, and the caller's dict should not change.
+        self.rope_parameters = dict(self.rope_parameters or {})
+        super().__post_init__(**kwargs)
+        self.validate()
+
+    @classmethod
+    def from_preset(cls, name: str, **overrides: Any) -> "GPT2BConfig":
+        """The config of a named shape (`2b`, `1.3b`, `350m`, `124m`, `tiny`), with any field overridden."""
+        if name not in PRESETS:
+            raise ValueError(f"There is no preset {name!r}. Choose one of: {', '.join(PRESETS)}.")
+        known = [field.name for field in fields(cls)]
+        known += ["attn_implementation", "num_labels", "output_attentions", "rope_theta", "partial_rotary_factor"]
+        for unknown in overrides.keys() - known:
+            nearest = difflib.get_close_matches(unknown, known, n=1, cutoff=0)[0]
+            raise ValueError(f"GPT2BConfig has no field `{unknown}`. The nearest is `{nearest}`.")
+        return cls(**{**PRESETS[name], **overrides})
+
+    def validate(self) -> None:
+        """Refuse bad values and combinations. Runs again when a model is built or saved, since fields can be set."""
+        self._check_sizes()
+        self._check_values()
+        self._check_combinations()
+        if self.position_embedding_type == "rope":
+            self._check_rope()
+
+    @property
+    def rotary_dim(self) -> int:
+        """How many of a head's dimensions RoPE rotates."""
+        return int(self.head_dim * self.rope_parameters.get("partial_rotary_factor", 1.0))
+
+    def _require(self, name: str, holds: bool, allowed: str) -> None:
+        if not holds:
+            raise ValueError(f"`{name}` must be {allowed}, but is {getattr(self, name)!r}.")
+
+    def _check_sizes(self) -> None:
+        for name in _SIZES + tuple(name for name in _OPTIONAL_SIZES if getattr(self, name) is not None):
+            value = getattr(self, name)
+            self._require(name, type(value) is int and value >= 1, "a whole number of at least 1")
+        self._require("num_hidden_layers", self.num_hidden_layers <= _MOST_LAYERS, f"at most {_MOST_LAYERS}")
+        count = self.num_global_tokens
+        self._require("num_global_tokens", type(count) is int and count >= 0, "a whole number of at least 0")
+
+    def _check_values(self) -> None:
+        def number(name: str) -> float:
+            value = getattr(self, name)
+            return value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
+
+        for name, allowed in CHOICES.items():
+            self._require(name, getattr(self, name) in list(allowed), "one of " + ", ".join(allowed))
+        for field in fields(self):
+            if field.type is bool and field.name in GPT2BConfig.__annotations__:
+                self._require(field.name, isinstance(getattr(self, field.name), bool), "True or False")
+        for name in DROPOUTS:
+            self._require(name, 0 <= number(name) < 1, "at least 0 and below 1")
+        for name in ("layer_norm_eps", "residual_scale", "initializer_range"):
+            self._require(name, 0 < number(name) < math.inf, "a number above 0")
+        self._require("survival_prob", 0 < number("survival_prob") <= 1, "above 0 and at most 1")
+        self._require("router_aux_loss_coef", 0 <= number("router_aux_loss_coef") < math.inf, "at least 0")
+        kinds = self.layer_types
+        self._require(
+            "layer_types",
+            isinstance(kinds, list | tuple) and all(kind in LAYER_TYPES for kind in kinds),
+            "a list of " + ", ".join(LAYER_TYPES),
+        )
+
+    def _check_combinations(self) -> None:
+        def refuse(first: str, second: str, reason: str) -> None:
+            values = f"`{first}`={getattr(self, first)!r} and `{second}`={getattr(self, second)!r}"
+            raise ValueError(f"{values} do not go together: {reason}.")
+
+        if len(self.layer_types) != self.num_hidden_layers:
+            refuse("layer_types", "num_hidden_layers", "give one type for each layer")
+        if self.num_attention_heads % self.num_key_value_heads:
+            refuse("num_key_value_heads", "num_attention_heads", "the first must divide the second")
+        if self.num_experts is not None and self.num_experts_per_tok > self.num_experts:
+            refuse("num_experts_per_tok", "num_experts", "a token cannot use more experts than there are")
+        if self.parallel_residual and self.norm_position == "post":
+            refuse("parallel_residual", "norm_position", "parallel branches need their norms before them")
+        if not self.is_causal and set(self.layer_types) != {"full_attention"}:
+            refuse("is_causal", "layer_types", "sparse layers are causal, so an encoder takes full_attention only")
+
+    def _check_rope(self) -> None:
+        self.rope_parameters = self.rope_parameters or {}
+        self.convert_rope_params_to_dict()
+        kinds = ["default", *ROPE_INIT_FUNCTIONS]
+        rope = self.rope_parameters
+        self._require("rope_parameters", rope["rope_type"] in kinds, "given a `rope_type` among " + ", ".join(kinds))
+        self._require("rope_parameters", rope["rope_theta"] > 0, "given a `rope_theta` above 0")
+        if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
+            raise ValueError(
+                f"`position_embedding_type`='rope' rotates pairs, but `head_dim` ({self.head_dim}) times the "
+                f"`partial_rotary_factor` in `rope_parameters` is {self.rotary_dim}. Make it even, from 2 to head_dim."
+            )
+        try:
+            self.validate_rope()
+        except KeyError as missing:
+            raise ValueError(f"`rope_parameters` is incomplete: {missing.args[0]}") from None

@@ -1,0 +1,146 @@
+"""`generate()`'s loop for greedy search and sampling.
+
+It uses Transformers' logits processors, stopping criteria, streamers and caches, draws once for each emitted token as
+the stock loop does, and hands over to that loop whatever it does not cover.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
+from transformers.cache_utils import Cache, DynamicCache
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from .cache import let_grow, static_capacity
+from .checks import past_context
+from .gpu_decoding import GraphedSteps, can_graph
+from .versions import CACHE_NAME, cache_field
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    class Base(PreTrainedModel, GenerationMixin): ...
+else:
+    Base = GenerationMixin
+
+_COVERED_INPUTS = {CACHE_NAME, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
+
+
+class Steps:
+    """Feeds the model one token for each row at a time."""
+
+    def __init__(self, model: Any, cache: Cache, attention_mask: Tensor | None, last_positions: Tensor) -> None:
+        self.model, self.cache, self.attention_mask, self.positions = model, cache, attention_mask, last_positions
+
+    def advance(self, tokens: Tensor, unfinished: Tensor, streamer: Any) -> Tensor | None:
+        """Stream `tokens` and return the logits that follow them, or None if no row is unfinished."""
+        if streamer is not None:
+            streamer.put(tokens.cpu())
+        if not unfinished.any():
+            return None
+        self.positions = self.positions + 1
+        if self.attention_mask is not None:
+            self.attention_mask = F.pad(self.attention_mask, (0, 1), value=1)
+        inputs = {"attention_mask": self.attention_mask, "position_ids": self.positions, **cache_field(self.cache)}
+        return self.model(input_ids=tokens[:, None], return_dict=True, **inputs).logits[:, -1]
+
+    def finish(self) -> None:
+        """Leave the cache as the stock loop would."""
+
+
+class DecodingMixin(Base):
+    @staticmethod
+    def create_masks_for_generate(attention_mask: Tensor | None, **kwargs: Any) -> Tensor | None:
+        """For a static cache. The model wants the padding itself, at one length so that nothing recompiles."""
+        if attention_mask is None:
+            return None
+        return F.pad(
+            attention_mask, (0, max(0, static_capacity(kwargs[CACHE_NAME]) - attention_mask.shape[1])), value=1
+        )
+
+    def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_model_inputs(*args, **kwargs)
+        if prepared[0].numel() == 0:
+            raise ValueError("The prompt is empty. Give at least one token, such as the tokenizer's `bos_token`.")
+        return prepared
+
+    def _prepare_cache_for_generation(  # type: ignore[override]
+        self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], mode: Any, batch: int, slots: int
+    ) -> None:
+        # The first hook that knows the final length, prompts of embeddings included. The last token takes no slot.
+        limit = self.config.max_position_embeddings
+        if self.config.position_embedding_type == "learned" and slots > limit:
+            mask = model_kwargs.get("attention_mask")
+            needed = slots - (0 if mask is None else int((mask == 0).sum(dim=1).min()))
+            if needed > limit:
+                raise ValueError(past_context(needed + 1, limit, "The prompt plus `max_new_tokens`"))
+        super()._prepare_cache_for_generation(generation_config, model_kwargs, mode, batch, slots)
+        let_grow(model_kwargs.get(CACHE_NAME))
+
+    def _sample(  # type: ignore[override]
+        self,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        config: Any = generation_config
+        if synced_gpus or not self._covers(input_ids, config, model_kwargs):
+            arguments: Any = (input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer)
+            return super()._sample(*arguments, **model_kwargs)
+
+        prefill: Any = self._prefill
+        logits = prefill(input_ids, config, model_kwargs, is_first_iteration=not config.is_assistant).logits[:, -1]
+        steps = self._steps(model_kwargs, config, most=(stopping_criteria.max_length or 0) - input_ids.shape[1] - 1)
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+        unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        ids: Any = input_ids
+
+        while logits is not None:
+            logits = logits.to(ids.device, torch.float32, copy=True)
+            if all_logits is not None:
+                all_logits += (logits.clone(),)
+            scores = logits_processor(ids, logits)
+            if all_scores is not None:
+                all_scores += (scores,)
+            tokens = scores.softmax(dim=-1).multinomial(1)[:, 0] if config.do_sample else scores.argmax(dim=-1)
+            if pads:
+                tokens = torch.where(unfinished, tokens, config._pad_token_tensor)
+            ids = torch.cat((ids, tokens[:, None]), dim=1)
+            unfinished = unfinished & ~stopping_criteria(ids, all_scores)
+            logits = steps.advance(tokens, unfinished, streamer)
+
+        steps.finish()
+        if streamer is not None:
+            streamer.end()
+        if not config.return_dict_in_generate:
+            return ids
+        cache = cache_field(model_kwargs[CACHE_NAME])
+        return GenerateDecoderOnlyOutput(sequences=ids, scores=all_scores, logits=all_logits, **cache)
+
+    def _covers(self, input_ids: Tensor, config: GenerationConfig, model_kwargs: dict[str, Any]) -> bool:
+        given = {name for name, value in model_kwargs.items() if value is not None and value is not False}
+        # Prompt tuning swaps `prepare_inputs_for_generation`, which this loop calls for the prompt alone.
+        prepares = getattr(self.prepare_inputs_for_generation, "__func__", None)
+        return (
+            {CACHE_NAME, "position_ids", "use_cache"} <= given <= _COVERED_INPUTS
+            and type(model_kwargs[CACHE_NAME]) is DynamicCache
+            and prepares is GenerationMixin.prepare_inputs_for_generation
+            and not (config.output_attentions or config.output_hidden_states)
+            and (input_ids.device == self.device or self.device.type == "meta")
+        )
+
+    def _steps(self, model_kwargs: dict[str, Any], config: GenerationConfig, most: int) -> Steps | GraphedSteps:
+        cache, mask = model_kwargs[CACHE_NAME], model_kwargs.get("attention_mask")
+        positions = model_kwargs["position_ids"][:, -1:]
+        keeps_cache = bool(config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
+        if positions.is_cuda and can_graph(self, config, cache, mask, keeps_cache, most):
+            return GraphedSteps(self, cache, mask, positions, keeps_cache, most)
+        return Steps(self, cache, mask, positions)

@@ -1,0 +1,186 @@
+"""Decoding on CUDA: the model's own one-token `forward`, captured as a graph over a static cache and replayed."""
+
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+
+from .cache import GrowingLayer, RingCache
+from .gpu_support import has_triton
+from .ops import is_unhooked
+from .versions import cache_field
+
+FEWEST_STEPS = 4  # capturing takes about as long as these would
+_ROOM = 1024  # slots set aside beyond the prompt, at least; a longer text is captured again with more
+_KEPT_BYTES = 2**30  # a graph with a larger cache is freed when `generate()` returns
+_OUR_MODULES = (__name__.rpartition(".")[0] + ".", "torch.nn.modules.", "transformers.activations")
+_ADAPTER_MODULES = ("peft.tuners.lora.layer",)
+
+_idle: "weakref.WeakKeyDictionary[nn.Module, _Graph]" = weakref.WeakKeyDictionary()
+_capturing = threading.Lock()
+
+
+def can_graph(
+    model: Any, config: GenerationConfig, cache: Cache, mask: Tensor | None, keeps_cache: bool, most: int
+) -> bool:
+    """Whether a replay does all that calling the model would: no hook, no branch on a value, one device."""
+    device, rotary = model.device, model.model.rotary_emb
+    if config.disable_compile or most < FEWEST_STEPS or not has_triton(device) or torch.is_autocast_enabled("cuda"):
+        return False
+    if model.config._attn_implementation not in ("sdpa", "flash_attention_2") or model.dtype == torch.float64:
+        return False
+    if (rotary is not None and rotary.depends_on_length) or getattr(cache, "holds_packed_documents", False):
+        return False
+    if cache.offloading or any(
+        type(layer) not in (DynamicLayer, GrowingLayer, DynamicSlidingWindowLayer) for layer in cache.layers
+    ):
+        return False
+    # A ring forgets keys that the caller's cache should get back, or that padding in between keeps in the window.
+    slides = "sliding_attention" in model.config.layer_types
+    if slides and (keeps_cache or (mask is not None and bool((mask[:, 1:] < mask[:, :-1]).any()))):
+        return False
+    known = _OUR_MODULES + _ADAPTER_MODULES
+    return all(
+        is_unhooked(module) and not module.training and type(module).__module__.startswith(known)
+        for module in model.modules()
+    ) and all(type(weight) is nn.Parameter and weight.device == device for weight in model.parameters())
+
+
+def _fingerprint(model: Any) -> tuple[Any, ...] | None:
+    """What a graph depends on. None with adapters, which can be switched and scaled without a trace."""
+    parts: list[Any] = [model.dtype, torch.is_inference_mode_enabled()]
+    for module in model.modules():
+        if type(module).__module__.startswith(_ADAPTER_MODULES):
+            return None
+        parts.append(id(module))
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            parts.append(None if tensor is None else (tensor.data_ptr(), tensor.shape))
+    return tuple(parts)
+
+
+class _Graph:
+    """One captured step with its inputs, cache and logits. Replaying it also moves on to the next slot."""
+
+    def __init__(self, model: Any, like: Tensor, capacity: int, padded: bool) -> None:
+        config, batch = model.config, len(like)
+        window = min(config.sliding_window, capacity)
+        sizes = [window if kind == "sliding_attention" else capacity for kind in config.layer_types]
+        self.cache = RingCache(sizes, capacity, like)
+        self.tokens = torch.zeros(batch, 1, dtype=torch.long, device=like.device)
+        self.positions = torch.zeros_like(self.tokens)
+        self.mask = torch.ones(batch, capacity, dtype=torch.bool, device=like.device) if padded else None
+        self.fingerprint = _fingerprint(model)
+        self.bytes = 2 * sum(layer.keys.nbytes for layer in self.cache.layers)
+        # The graph reads these, and the model would let go of them if it ran on another device in between.
+        self.frequencies = getattr(model.model.rotary_emb, "frequencies", None)
+
+        def step() -> Tensor:
+            inputs = {"attention_mask": self.mask, "position_ids": self.positions, **cache_field(self.cache)}
+            logits = model(input_ids=self.tokens, return_dict=True, **inputs).logits[:, -1]
+            torch._foreach_add_([self.cache.slot, self.positions], 1)
+            return logits
+
+        self.graph = torch.cuda.CUDAGraph()
+        with _capturing, torch.cuda.device(like.device):
+            caller, side = torch.cuda.current_stream(), _capture_stream(like.device)
+            side.wait_stream(caller)
+            with torch.cuda.stream(side):
+                step()  # compiles the kernels, which capturing cannot
+                self.graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    self.logits = step()
+                finally:
+                    self.graph.capture_end()
+            caller.wait_stream(side)
+
+
+_streams: dict[torch.device, torch.cuda.Stream] = {}
+
+
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same one, since cuBLAS keeps a workspace for every stream it has seen."""
+    if device not in _streams:
+        _streams[device] = torch.cuda.Stream(device)
+    return _streams[device]
+
+
+class GraphedSteps:
+    """The twin of `decoding.Steps`. It starts the next step before it reads whether to stop, so the GPU never idles."""
+
+    def __init__(
+        self, model: Any, cache: Cache, mask: Tensor | None, last_positions: Tensor, keeps_cache: bool, most: int
+    ) -> None:
+        self.model, self.kept = model, cache if keeps_cache else None
+        self.first = self.slot = cache.get_seq_length()
+        self.end = self.first + most
+        self._load([(layer.keys, layer.values) for layer in cache.layers], mask, last_positions + 1)
+        if not keeps_cache:
+            cache.layers.clear()
+        self.report = torch.empty(2, len(self.graph.tokens), dtype=torch.long, pin_memory=True)
+        self.reported = torch.cuda.Event()
+
+    def _load(self, held: list[tuple[Any, Any]], mask: Tensor | None, positions: Tensor) -> None:
+        """Take a graph with room to spare, and fill it with each layer's latest keys and values."""
+        like, needed = held[0][0], min(self.end, self.slot + max(self.slot // 2, _ROOM))
+        graph = _idle.pop(self.model, None)
+        if not (
+            graph is not None
+            and graph.cache.capacity >= needed
+            and (len(graph.tokens), graph.mask is None) == (len(like), mask is None)
+            and graph.fingerprint == _fingerprint(self.model)
+        ):
+            del graph
+            graph = _Graph(self.model, like, -(-needed // 512) * 512, padded=mask is not None)
+        for ring, (keys, values) in zip(graph.cache.layers, held, strict=True):
+            size = ring.get_max_length()
+            count = min(keys.shape[2], size)
+            index = (
+                slice(count)
+                if count == self.slot
+                else torch.arange(-count, 0, device=keys.device).add(self.slot) % size
+            )
+            start = keys.shape[2] - count
+            ring.keys[:, :, index], ring.values[:, :, index] = keys[:, :, start:], values[:, :, start:]
+        graph.cache.slot.fill_(self.slot)
+        graph.positions.copy_(positions)
+        if graph.mask is not None and mask is not None:
+            graph.mask.fill_(True)[:, : mask.shape[1]] = mask != 0
+        self.graph = graph
+
+    def advance(self, tokens: Tensor, unfinished: Tensor, streamer: Any) -> Tensor | None:
+        self.report.copy_(torch.stack((tokens, unfinished)), non_blocking=True)
+        self.reported.record(torch.cuda.current_stream(tokens.device))
+        if self.slot < self.end:
+            if self.slot == self.graph.cache.capacity:
+                self._grow()
+            self.graph.tokens.copy_(tokens[:, None])
+            self.graph.graph.replay()
+        self.reported.synchronize()
+        if streamer is not None:
+            streamer.put(self.report[0].clone())
+        if self.slot == self.end or not self.report[1].any():
+            return None
+        self.slot += 1
+        return self.graph.logits
+
+    def _grow(self) -> None:
+        old = self.graph
+        held = [
+            (layer.keys.roll(-self.slot, dims=2), layer.values.roll(-self.slot, dims=2))
+            if layer.get_max_length() < self.slot
+            else (layer.keys, layer.values)
+            for layer in old.cache.layers
+        ]
+        self._load(held, old.mask, old.positions)
+
+    def finish(self) -> None:
+        if self.kept is not None and self.slot > self.first:
+            new = slice(self.first, self.slot)
+            for index, ring in enumerate(self.graph.cache.layers):
+                self.kept.update(ring.keys[:, :, new], ring.values[:, :, new], index)
+        if self.graph.fingerprint is not None and self.graph.bytes <= _KEPT_BYTES:
+            _idle[self.model] = self.graph

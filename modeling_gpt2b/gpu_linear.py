@@ -1,0 +1,3 @@
+"""Placeholder."""
+
+raise ImportError

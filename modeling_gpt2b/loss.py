@@ -1,0 +1,126 @@
+"""The language-model loss. In training, the head and the loss run together on a few rows of logits at a time."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .layout import document_starts, real_tokens
+from .lazy_logits import lazy_logits
+from .ops import as_projection, compute_dtype, is_ordinary
+
+try:
+    from .gpu_loss import cross_entropy_in_place as gpu_cross_entropy
+except ImportError:
+    gpu_cross_entropy = None  # type: ignore[assignment]
+
+IGNORED = -100
+_CHUNK_ROWS = {"cpu": 512, "cuda": 4096}
+# The gradient is formed before any loss scale is known. This power of two keeps it clear of float16's underflow.
+_HEADROOM = 1024.0
+
+
+def language_model_targets(
+    hidden: Tensor,
+    labels: Tensor | None,
+    shift_labels: Tensor | None,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    ignore_index: int,
+) -> Tensor:
+    """Each position's target. Of `labels`, none is predicted from padding or from the packed document before it."""
+    name, given = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
+    assert given is not None
+    if given.shape != hidden.shape[:2]:
+        raise ValueError(f"`{name}` has shape {tuple(given.shape)}, but the input has {tuple(hidden.shape[:2])}.")
+    given = given.long().masked_fill(given == ignore_index, IGNORED)
+    if shift_labels is not None:
+        return given
+    real, targets = real_tokens(attention_mask, given.shape[1]), given[:, 1:]
+    if real is not None:
+        targets = targets.masked_fill(~real[:, :-1].to(given.device), IGNORED)
+    if position_ids is not None and (attention_mask is None or real is not None):
+        targets = targets.masked_fill(document_starts(position_ids, real)[:, 1:].to(given.device), IGNORED)
+    return F.pad(targets, (0, 1), value=IGNORED)
+
+
+def per_target(summed: Tensor, targets: Tensor, total: Tensor | int | None) -> Tensor:
+    """Divide by the number of targets: `total` in all the batches of an optimizer step, else those here. 0 for none."""
+    count = (targets != IGNORED).sum() if total is None else total
+    if isinstance(count, Tensor):
+        return summed / torch.where(count > 0, count, 1).to(summed.device)
+    return summed / (count or 1)
+
+
+def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(wide.flatten(0, -2), targets.flatten().to(logits.device), reduction="sum")
+
+
+def fused_head_and_loss(head: nn.Module, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The summed loss and lazy logits, or None where the head has to be called."""
+    if hidden.device.type not in _CHUNK_ROWS or not is_ordinary(hidden) or not torch.is_grad_enabled():
+        return None
+    projection, dtype = as_projection(head), compute_dtype(hidden)
+    if projection is None or projection.format != "dense" or projection.bias is not None:
+        return None
+    if dtype == (torch.float16 if hidden.is_cpu else torch.float64):
+        return None
+    weight = projection.weight
+    # A GPU's products run at full speed only on aligned sizes, which GPT-2's 50,257 is not.
+    padded = weight.new_empty(len(weight) + (-len(weight) % 128 if weight.is_cuda else 0), weight.shape[1], dtype=dtype)
+    padded[: len(weight)], padded[len(weight) :] = weight.detach(), 0
+    loss = _HeadAndLoss.apply(hidden.flatten(0, -2), weight, padded, targets.flatten().to(hidden.device))
+    return loss, lazy_logits(hidden, weight, padded[: len(weight)])
+
+
+def cross_entropy_in_place(logits: Tensor, targets: Tensor, vocab_size: int, gain: float) -> Tensor:
+    """Return the summed loss, and overwrite `logits` with `gain` times its gradient. Extra columns become zero."""
+    scored, index = (targets != IGNORED)[:, None], targets.clamp(min=0)[:, None]
+    log_probs = logits[:, :vocab_size].log_softmax(dim=1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    loss = -torch.where(scored, log_probs.gather(1, index), 0).sum()
+    grad = log_probs.exp_().scatter_add_(1, index, log_probs.new_full(index.shape, -1))
+    logits[:, :vocab_size], logits[:, vocab_size:] = grad.mul_(scored * gain), 0
+    return loss
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    """`total += left @ right` at the precision of `total`, which need not be initialized if `first`."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=0 if first else 1)
+    elif left.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if first else 1, out=total)
+    else:
+        (total.copy_ if first else total.add_)(left @ right)
+
+
+class _HeadAndLoss(torch.autograd.Function):
+    """Takes the gradients in the forward pass, while each chunk of logits is at hand, so none is computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, padded: Tensor, targets: Tensor) -> Tensor:
+        wide = torch.promote_types(padded.dtype, torch.float32)
+        loss = hidden.new_zeros((), dtype=wide)
+        grad_hidden = torch.empty_like(hidden, dtype=wide)
+        grad_weight = torch.empty_like(padded, dtype=wide) if ctx.needs_input_grad[1] else None
+        cross_entropy = (hidden.is_cuda and gpu_cross_entropy) or cross_entropy_in_place
+        step = _CHUNK_ROWS[hidden.device.type]
+        with torch.autocast(hidden.device.type, enabled=False):
+            for start in range(0, len(hidden), step):
+                rows = slice(start, start + step)
+                chunk = hidden[rows].to(padded.dtype)
+                logits = chunk @ padded.T
+                loss += cross_entropy(logits, targets[rows], len(weight), _HEADROOM)
+                _add_product(grad_hidden[rows], logits, padded, first=True)
+                if grad_weight is not None:
+                    _add_product(grad_weight, logits.T, chunk, first=start == 0)
+                del logits
+        ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight[: len(weight)])
+        return loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        scale = grad / _HEADROOM
+        return *(None if saved is None else saved * scale for saved in ctx.saved_tensors), None, None

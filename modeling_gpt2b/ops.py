@@ -1,0 +1,156 @@
+"""Each operation here picks a kernel or calls the module. No other file reads a linear layer's `.weight`.
+
+Reading a weight would bypass LoRA, hooks, offload and tensor parallelism, so a kernel gets only modules that are
+plain and unhooked. A kernel may still decline by returning None. The plain route is every kernel's reference.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+from .checks import can_read
+from .kernel_inputs import Norm, Projection
+from .norms import RMSNorm
+
+try:
+    from .gpu_linear import project as gpu_project
+except ImportError:
+    gpu_project = None  # type: ignore[assignment]
+try:
+    from .cpu_linear import project as cpu_project
+except ImportError:
+    cpu_project = None  # type: ignore[assignment]
+
+_ACTIVATION_NAMES: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling `module` does no more than run its class's `forward`."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def is_ordinary(x: Tensor) -> bool:
+    """Whether `x` is real memory that a kernel can use without a compiler, tracer or mode missing it."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or torch.jit.is_tracing():
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+
+
+def is_inference(x: Tensor) -> bool:
+    return not torch.is_grad_enabled() and is_ordinary(x) and not torch._C._is_any_autocast_enabled()
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type in which products with `x` are taken."""
+    device = x.device.type
+    autocasts = device != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocasts else x.dtype
+
+
+def as_projection(linear: nn.Module) -> Projection | None:
+    """The tensors of a plain linear layer, or None where the module has to be called."""
+    if not is_unhooked(linear):
+        return None
+    if type(linear) is nn.Linear and type(linear.weight) is nn.Parameter:
+        return Projection(linear.weight, linear.bias)
+    return None
+
+
+def as_norm(norm: nn.Module) -> Norm | None:
+    if not is_unhooked(norm) or type(getattr(norm, "weight", None)) is not nn.Parameter:
+        return None
+    if type(norm) is nn.LayerNorm:
+        return Norm(norm.weight, norm.bias, norm.eps, centered=True)
+    return Norm(norm.weight, None, norm.eps or 0.0, centered=False) if type(norm) is RMSNorm else None
+
+
+def as_activation(activation: nn.Module) -> str | None:
+    if not is_unhooked(activation):
+        return None
+    if type(activation) is nn.GELU:
+        return "gelu" if activation.approximate == "none" else "gelu_tanh"
+    return _ACTIVATION_NAMES.get(type(activation))
+
+
+def project(
+    x: Tensor,
+    *linears: nn.Module,
+    norm: nn.Module | None = None,
+    activation: nn.Module | None = None,
+    residual: Tensor | None = None,
+) -> Sequence[Tensor]:
+    """Apply each of `linears` to `norm(x)`.
+
+    With `activation` there is one output: the first product activated, times the second if there is one.
+    `residual` is added to a single output.
+    """
+    if is_inference(x) and (fused := _project_with_kernel(x, linears, norm, activation, residual)) is not None:
+        return fused
+    if norm is not None:
+        x = norm(x)
+    outputs = [linear(x) for linear in linears]
+    if activation is not None:
+        outputs = [activation(outputs[0]) * outputs[1] if len(outputs) == 2 else activation(outputs[0])]
+    return outputs if residual is None else [residual + outputs[0]]
+
+
+def _project_with_kernel(
+    x: Tensor,
+    linears: Sequence[nn.Module],
+    norm: nn.Module | None,
+    activation: nn.Module | None,
+    residual: Tensor | None,
+) -> Sequence[Tensor] | None:
+    kernel = cpu_project if x.is_cpu else gpu_project if x.is_cuda else None
+    projections = [projection for linear in linears if (projection := as_projection(linear)) is not None]
+    if kernel is None or len(projections) < len(linears):
+        return None
+    plain_norm = None if norm is None else as_norm(norm)
+    name = None if activation is None else as_activation(activation)
+    if (norm is not None and plain_norm is None) or (activation is not None and name is None):
+        return None
+    return kernel(x, projections, plain_norm, name, residual)
+
+
+def drop(dropout: nn.Module, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    """`residual + scale * dropout(x)`."""
+    if dropout.training or not is_unhooked(dropout):
+        x = dropout(x)
+    if residual is None:
+        return x if scale == 1 else x * scale
+    return torch.add(residual, x, alpha=scale)
+
+
+def grouped_linear(x: Tensor, groups: Tensor, weights: Tensor, biases: Tensor | None) -> Tensor:
+    """Row i of `x` through the linear layer `groups[i]` of a stack. `groups` is sorted."""
+    dtype = compute_dtype(x)
+    ends = (groups <= torch.arange(len(weights), device=x.device)[:, None]).sum(dim=1, dtype=torch.int32)
+    if has_grouped_product(weights, dtype):
+        output = F.grouped_mm(x.to(dtype), weights.to(dtype).mT, offs=ends)
+    elif can_read(x):
+        parts = zip(x.tensor_split(ends[:-1].tolist()), weights.unbind(), strict=True)
+        output = torch.cat([F.linear(rows, weight) for rows, weight in parts if len(rows)])
+    else:
+        # A graph cannot depend on how many rows each group has.
+        output = torch.stack([F.linear(x, weight) for weight in weights.unbind()])
+        output = output[groups, torch.arange(len(x), device=x.device)]
+    return output if biases is None else output + F.embedding(groups, biases).to(dtype)
+
+
+def has_grouped_product(weights: Tensor, dtype: torch.dtype) -> bool:
+    """Whether PyTorch has a grouped kernel for these that does not wait for the GPU."""
+    fits = weights.is_cuda and dtype == torch.bfloat16 and weights.shape[1] % 8 == weights.shape[2] % 8 == 0
+    return fits and torch.cuda.get_device_capability(weights.device)[0] in (9, 10)
