@@ -10,7 +10,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .cache import RingCache
 from .gpu_attention import FLASH, planned_attention
 from .masks import Mask
+from .ops import is_ordinary
 from .positions import Rotation
+from .tiled_attention import tiled_attention
 
 try:
     from .gpu_ring_attention import store_and_attend
@@ -56,6 +58,8 @@ def eager_attention(
 
 def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
     """The default: the fastest kernel that this device has for the mask."""
+    if is_ordinary(query) and (output := tiled_attention(query, key, value, mask, scale, dropout)) is not None:
+        return output
     queries, keys = query.shape[2], key.shape[2]
     # PyTorch aligns `is_causal` to the first key, which is wrong for several queries behind a cache.
     unmasked = mask.is_simple and (not mask.pattern.causal or queries == 1 or queries == keys)

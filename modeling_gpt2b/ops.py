@@ -14,6 +14,7 @@ from torch.nn.modules import module as every_module
 from .checks import can_read
 from .kernel_inputs import Norm, Projection
 from .norms import RMSNorm
+from .training_ops import drop_with_grad, grouped_linear_with_grad, project_with_grad
 
 try:
     from .gpu_linear import project as gpu_project
@@ -97,7 +98,7 @@ def project(
     With `activation` there is one output: the first product activated, times the second if there is one.
     `residual` is added to a single output.
     """
-    if is_inference(x) and (fused := _project_with_kernel(x, linears, norm, activation, residual)) is not None:
+    if is_ordinary(x) and (fused := _project_with_kernel(x, linears, norm, activation, residual)) is not None:
         return fused
     if norm is not None:
         x = norm(x)
@@ -114,7 +115,9 @@ def _project_with_kernel(
     activation: nn.Module | None,
     residual: Tensor | None,
 ) -> Sequence[Tensor] | None:
-    kernel = cpu_project if x.is_cpu else gpu_project if x.is_cuda else None
+    kernel = (
+        project_with_grad if not is_inference(x) else cpu_project if x.is_cpu else gpu_project if x.is_cuda else None
+    )
     projections = [projection for linear in linears if (projection := as_projection(linear)) is not None]
     if kernel is None or len(projections) < len(linears):
         return None
@@ -127,6 +130,9 @@ def _project_with_kernel(
 
 def drop(dropout: nn.Module, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
     """`residual + scale * dropout(x)`."""
+    plain = dropout.training and type(dropout) is nn.Dropout and is_unhooked(dropout) and is_ordinary(x)
+    if plain and (dropped := drop_with_grad(x, dropout.p, residual, scale)) is not None:
+        return dropped
     if dropout.training or not is_unhooked(dropout):
         x = dropout(x)
     if residual is None:
@@ -138,6 +144,9 @@ def grouped_linear(x: Tensor, groups: Tensor, weights: Tensor, biases: Tensor | 
     """Row i of `x` through the linear layer `groups[i]` of a stack. `groups` is sorted."""
     dtype = compute_dtype(x)
     ends = (groups <= torch.arange(len(weights), device=x.device)[:, None]).sum(dim=1, dtype=torch.int32)
+    plain = is_ordinary(x) and type(weights) is nn.Parameter
+    if plain and (output := grouped_linear_with_grad(x, ends, weights, biases)) is not None:
+        return output
     if has_grouped_product(weights, dtype):
         output = F.grouped_mm(x.to(dtype), weights.to(dtype).mT, offs=ends)
     elif can_read(x):
