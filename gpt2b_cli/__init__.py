@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import typer
 
+from gpt2b_cli import chat, convert, generate, push
+
 app = typer.Typer(
     help="Convert, train, run and publish GPT-2B models. MODEL is a folder or a Hub name.",
     add_completion=False,
@@ -21,6 +23,10 @@ def _keep_subcommands() -> None:
 
 
 # One line per subcommand, in the order that --help lists them.
+app.command()(convert.convert)
+app.command()(generate.generate)
+app.command()(chat.chat)
+app.command()(push.push)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

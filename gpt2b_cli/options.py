@@ -1,6 +1,7 @@
 """Options and output that several subcommands share."""
 
 import json
+import sys
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -26,6 +27,12 @@ Precision = Annotated[DType | None, typer.Option(help="The weights' type. Defaul
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, mps... Default: the accelerator, if any.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the model that the output folder holds.")]
+Temperature = Annotated[float | None, typer.Option(min=0, help="0 is greedy. Default: the model's generation config.")]
+TopK = Annotated[int | None, typer.Option(min=0, help="Sample from the K likeliest tokens; 0 for all.")]
+TopP = Annotated[float | None, typer.Option(min=0, max=1, help="Sample from the likeliest tokens that sum to this.")]
+RepetitionPenalty = Annotated[float | None, typer.Option(min=0, help="Above 1 discourages repeats.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+Tokenizer = Annotated[str | None, typer.Option(help="A folder or a Hub name, in place of the model's own.")]
 
 _PYTHON_WORDS = {"true": True, "false": False, "none": None}
 
@@ -47,18 +54,14 @@ def parse_settings(settings: list[str] | None) -> dict[str, Any]:
 
 def preset_config(preset: str, settings: list[str] | None) -> "GPT2BConfig":
     """The config that --preset and --set describe."""
-    import difflib
-    import inspect
-
     from modeling_gpt2b import GPT2BConfig
 
-    fields = parse_settings(settings)
-    known = {*inspect.signature(GPT2BConfig).parameters, *GPT2BConfig().to_dict()}
-    for field in fields.keys() - known:
-        nearest = difflib.get_close_matches(field, known, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else "docs/model.md lists the fields."
-        raise ValueError(f"--set: the config has no field {field!r}. {hint}")
-    return GPT2BConfig.from_preset(preset, **fields)
+    return GPT2BConfig.from_preset(preset, **parse_settings(settings))
+
+
+def print_note(note: str) -> None:
+    """Tell the user something that is not the result."""
+    print(f"gpt2b: note: {note}", file=sys.stderr)
 
 
 def print_report(report: Mapping[str, Any], as_json: bool) -> None:

@@ -132,7 +132,7 @@ class SavingMixin(Base):
             super().save_pretrained(folder, is_main_process, state_dict, False, *args, **kwargs)
         else:
             is_adapter = getattr(self, "_hf_peft_config_loaded", False)
-            provenance = self._provenance(state_dict, trainer)
+            provenance = self.provenance(state_dict, trainer)
             variant = args[1] if len(args) > 1 else kwargs.get("variant")
             # Every rank writes its own part of a distributed checkpoint, so that cannot be staged.
             in_place = kwargs.get("distributed_checkpoint")
@@ -159,7 +159,8 @@ class SavingMixin(Base):
             files = {path.name: path for path in Path(folder).iterdir()}
             return upload_model(files, repo_id, tags=tags, **options) if files else None  # other ranks save nothing
 
-    def _provenance(self, state_dict: dict[str, torch.Tensor] | None, trainer: Any) -> dict[str, Any]:
+    def provenance(self, state_dict: dict[str, torch.Tensor] | None = None, trainer: Any = None) -> dict[str, Any]:
+        """How the present weights came about, as config.json will have it."""
         # The gathered weights of a sharded model are in `state_dict`, and an unsharded one's in both.
         weights = [*self.named_parameters(), *(state_dict or {}).items()]
         cause = None

@@ -1,0 +1,89 @@
+"""`push`: check a folder, pick the model's files out of it, and upload them."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub.errors import HfHubHTTPError
+from modeling_gpt2b.conversion.lazy import finite
+from modeling_gpt2b.conversion.reading import Checkpoint, find_weight_files
+from modeling_gpt2b.conversion.sources import open_source
+from transformers.dynamic_module_utils import get_relative_import_files
+
+from modeling_gpt2b.folders import MODEL_FILES, weight_files
+from modeling_gpt2b.saving import code_files
+from modeling_gpt2b.uploading import upload_model
+
+_DOCUMENTS = r"README\.md|(LICENSE|NOTICE)(\.txt|\.md)?|.*\.gguf|(.*\.)?Modelfile"
+_REMEDIES = {
+    401: "Log in with `hf auth login`, or set HF_TOKEN.",
+    403: "Use a token that may write to it.",
+    429: "Too many requests: wait, then run this again.",
+}
+
+
+@dataclass
+class Push:
+    """What `push` did."""
+
+    url: str
+    files: list[str]
+
+
+def push(
+    folder: str | os.PathLike[str],
+    repo_id: str,
+    *,
+    private: bool | None = None,
+    token: str | None = None,
+    commit_message: str | None = None,
+) -> Push:
+    """Upload the model in `folder`, in one commit: its weights, config, code, tokenizer and card, and nothing else."""
+    path = Path(folder).expanduser()
+    if not path.is_dir():
+        raise FileNotFoundError(f"There is no folder {folder}. Give the folder that the model was saved in.")
+    files = _model_files(path)
+    try:
+        commit = upload_model(files, repo_id, private=private, token=token, commit_message=commit_message)
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        reason = _REMEDIES.get(status) or ("Run this again later." if status >= 500 else error.server_message or "")
+        raise OSError(f"The Hub answered {status} for {repo_id}, and the model was not uploaded. {reason}") from error
+    return Push(commit.commit_url, sorted(files))
+
+
+def _model_files(folder: Path) -> dict[str, Path]:
+    wanted = [path for path in folder.iterdir() if re.fullmatch(f"{MODEL_FILES}|{_DOCUMENTS}", path.name)]
+    files = {path.name: path for path in wanted if path.is_file() and not re.fullmatch(weight_files(), path.name)}
+    files |= {path.relative_to(folder).as_posix(): path for path in folder.glob("additional_chat_templates/*.jinja")}
+    weights = [path for name, path in files.items() if name.startswith("adapter_model.")]
+    if "config.json" in files:
+        config = json.loads(files["config.json"].read_bytes())
+        weights += (shards := find_weight_files(str(folder)))  # of one layout, should an older one lie beside it
+        files |= {path.name: path for path in shards}
+        if len(shards) > 1 or "-of-" in shards[0].name:
+            index = re.sub(r"-\d+-of-\d+", "", shards[0].name) + ".index.json"
+            files[index] = folder / index
+        if config.get("model_type") == "gpt2b":
+            files |= _code(folder, config.get("auto_map") or {})
+            if not config.get("quantization_config") and open_source(folder).checkpoint.was_wrapped:
+                raise ValueError(f"The keys in {folder} carry a wrapper's prefix. `gpt2b convert SRC DST` strips it.")
+    elif not weights and not any(name.endswith(".gguf") for name in files):
+        raise FileNotFoundError(f"{folder} holds no model: it has no config.json, adapter or GGUF file.")
+    for name, read in Checkpoint(weights).weights.items():
+        finite(read(), name)
+    return files
+
+
+def _code(folder: Path, auto_map: dict[str, str]) -> dict[str, Path]:
+    """The code that was saved with the model. If part of it is missing, this release's."""
+    entries = {folder / f"{name.split('.')[0]}.py" for name in auto_map.values()}
+    try:
+        found = entries | {Path(file) for entry in entries for file in get_relative_import_files(entry)}
+    except FileNotFoundError:
+        found = code_files()
+    if not {path.name for path in found} >= {entry.name for entry in entries} or not entries:
+        raise ValueError(f"{folder} lacks code or its auto_map. Save it again, or run: gpt2b convert {folder} DST")
+    return {path.name: path for path in found}
