@@ -9,6 +9,7 @@ from .modeling_gpt2b import (
     GPT2BPreTrainedModel,
 )
 from .moe import router_statistics
+from .quantization import GPT2BQuantizationConfig
 
 __all__ = [
     "GPT2BConfig",
@@ -17,5 +18,6 @@ __all__ = [
     "GPT2BForTokenClassification",
     "GPT2BModel",
     "GPT2BPreTrainedModel",
+    "GPT2BQuantizationConfig",
     "router_statistics",
 ]

@@ -11,7 +11,7 @@ from .configuration_gpt2b import GPT2BConfig
 from .initialization import block_linear, depth_scale
 from .masks import Mask
 from .norms import build_norm
-from .ops import project
+from .ops import normalize, project
 from .outputs import Record
 from .positions import Rotation
 
@@ -65,7 +65,7 @@ class GPT2BAttention(nn.Module):
     def _heads(self, states: Tensor, norm: nn.Module | None = None) -> Tensor:
         """[batch, tokens, heads * head_dim] to [batch, heads, tokens, head_dim]."""
         heads = states.unflatten(-1, (-1, self.head_dim))
-        return (heads if norm is None else norm(heads).to(heads.dtype)).transpose(1, 2)
+        return (heads if norm is None else normalize(norm, heads).to(heads.dtype)).transpose(1, 2)
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, record: Record | None, **kwargs: Any

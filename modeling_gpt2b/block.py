@@ -14,7 +14,7 @@ from .masks import Mask
 from .mlp import GPT2BMLP
 from .moe import GPT2BMoE
 from .norms import build_norm
-from .ops import drop, is_unhooked
+from .ops import drop, is_unhooked, normalize
 from .outputs import Record
 from .positions import Rotation
 
@@ -67,11 +67,11 @@ class GPT2BBlock(GradientCheckpointingLayer):
         def add(stream: Tensor, norm: nn.Module, branch: nn.Module, **inputs: Any) -> Tensor:
             source = block_input if self.parallel else stream
             if not self.norm_first:
-                return norm(drop(self.dropout, branch(source, record=record, **inputs), stream, scale))
+                return normalize(norm, drop(self.dropout, branch(source, record=record, **inputs), stream, scale))
             if not self.dropout.training and scale == 1 and is_unhooked(branch) and is_unhooked(self.dropout):
                 # With nobody watching the branch, its kernels can take over the norm and the sum.
                 return branch(source, norm=norm, residual=stream, record=record, **inputs)
-            return drop(self.dropout, branch(norm(source), record=record, **inputs), stream, scale)
+            return drop(self.dropout, branch(normalize(norm, source), record=record, **inputs), stream, scale)
 
         own_cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
         hidden = add(

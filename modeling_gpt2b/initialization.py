@@ -68,6 +68,8 @@ def draw_block_weight(config: GPT2BConfig, weight: Tensor, fan_out: int, scale: 
 
 def initialize(config: GPT2BConfig, module: nn.Module) -> None:
     """Initialize the parameters that `module` itself owns."""
+    if hasattr(module, "dequantize"):  # quantized weights are only ever loaded
+        return
     if isinstance(module, nn.Linear):
         if (scale := getattr(module, "init_scale", None)) is not None:
             draw_block_weight(config, module.weight, module.out_features, scale)

@@ -23,7 +23,7 @@ from .loss import IGNORED, fused_head_and_loss, language_model_targets, per_targ
 from .masks import Mask, Pattern, cross_attention_mask, self_attention_mask
 from .moe import router_statistics
 from .norms import build_norm
-from .ops import compute_dtype, drop, project
+from .ops import compute_dtype, drop, normalize, project
 from .outputs import GPT2BCausalLMOutput, GPT2BModelOutput, Record, gather
 from .positions import RELATIVE_BUCKETS, RotaryEmbedding, SinusoidalEmbedding, alibi_bias, relative_bias
 from .registration import register
@@ -143,7 +143,7 @@ class GPT2BModel(GPT2BPreTrainedModel):
                 record=records[index] if records else None,
                 **({} if config._attn_implementation in ("sdpa", "eager", "flash_attention_2") else kwargs),
             )
-        hidden = self.norm(hidden)
+        hidden = normalize(self.norm, hidden)
 
         return GPT2BModelOutput(
             last_hidden_state=hidden,

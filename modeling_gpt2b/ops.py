@@ -21,9 +21,10 @@ try:
 except ImportError:
     gpu_project = None  # type: ignore[assignment]
 try:
+    from .cpu_linear import normalize as cpu_normalize
     from .cpu_linear import project as cpu_project
 except ImportError:
-    cpu_project = None  # type: ignore[assignment]
+    cpu_normalize = cpu_project = None  # type: ignore[assignment]
 
 _ACTIVATION_NAMES: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
 
@@ -67,7 +68,8 @@ def as_projection(linear: nn.Module) -> Projection | None:
         return None
     if type(linear) is nn.Linear and type(linear.weight) is nn.Parameter:
         return Projection(linear.weight, linear.bias)
-    return None
+    # A quantized layer. Its class may come from another copy of this code, and has no kernel with a backward pass.
+    return linear.projection() if hasattr(type(linear), "projection") and is_inference(linear.weight.data) else None
 
 
 def as_norm(norm: nn.Module) -> Norm | None:
@@ -126,6 +128,18 @@ def _project_with_kernel(
     if (norm is not None and plain_norm is None) or (activation is not None and name is None):
         return None
     return kernel(x, projections, plain_norm, name, residual)
+
+
+def project_tensors(x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor] | None:
+    """The products by this device's inference kernel, for a module that holds its weights in a form of its own."""
+    kernel = cpu_project if x.is_cpu else gpu_project if x.is_cuda else None
+    return None if kernel is None else kernel(x, projections, None, None, None)
+
+
+def normalize(norm: nn.Module, x: Tensor) -> Tensor:
+    """`norm(x)`."""
+    plain = as_norm(norm) if cpu_normalize is not None and x.is_cpu and is_inference(x) else None
+    return norm(x) if plain is None or (output := cpu_normalize(x, plain)) is None else output
 
 
 def drop(dropout: nn.Module, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:

@@ -16,6 +16,8 @@ Call four consecutive codes a quad. Byte j of a word, from the lowest, belongs t
     int6    words 3i to 3i+2 have quads 4i to 4i+2 in their low six bits, and quad 4i+3 in their top two, lowest first
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -43,15 +45,17 @@ def empty_weight(
     return weight, torch.empty(panels, groups, PANEL, dtype=torch.float16, device=device)
 
 
-def quantize_weight(dense: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    """The `weight` and the `scales` that hold an [out, in] matrix."""
+def quantize_weight(
+    dense: Tensor, format: str, adjust: Callable[[Tensor], Tensor] = Tensor.float
+) -> tuple[Tensor, Tensor]:
+    """The `weight` and the `scales` that hold an [out, in] matrix. `adjust` takes some of its rows to float32."""
     weight, scales = empty_weight(dense.shape[0], dense.shape[1], format, dense.device)
     panels = max(1, _CHUNK // (PANEL * dense.shape[1])) * (1 if dense.is_cpu else 64)
     step = panels * PANEL if format == "fp8" else panels
     for rows, *targets in zip(
         dense.detach().split(panels * PANEL), weight.split(step), scales.split(step), strict=True
     ):
-        parts = _to_fp8(rows.float()) if format == "fp8" else _to_integers(rows.float(), BITS[format])
+        parts = _to_fp8(adjust(rows)) if format == "fp8" else _to_integers(adjust(rows), BITS[format])
         for target, part in zip(targets, parts, strict=True):
             target.copy_(part)
     if not scales.isfinite().all():
@@ -69,12 +73,12 @@ def dequantize_weight(projection: Projection, in_features: int, dtype: torch.dty
     return values[:out_features, :in_features].to(dtype)
 
 
-def dequantize_rows(projection: Projection, rows: Tensor, in_features: int, dtype: torch.dtype) -> Tensor:
-    """Some rows of an integer projection's matrix, [*rows.shape, in]: an embedding's lookup."""
+def dequantize_rows(projection: Projection, rows: Tensor, in_features: int) -> Tensor:
+    """Some rows of an integer projection's matrix, as float32 [*rows.shape, in]: an embedding's lookup."""
     assert projection.scales is not None
     panel, place = rows // PANEL, rows % PANEL
     values = _from_integers(projection.weight[panel, :, :, place], projection.scales[panel, :, place])
-    return values[..., :in_features].to(dtype)
+    return values[..., :in_features]
 
 
 def _to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:

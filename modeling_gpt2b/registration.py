@@ -12,6 +12,7 @@ from transformers import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from .configuration_gpt2b import LAYER_TYPES, GPT2BConfig
+from .quantization import register as register_quantization
 
 LORA_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -25,6 +26,8 @@ def register(base: type, causal_lm: type, sequence_classifier: type, token_class
     AutoModelForCausalLM.register(GPT2BConfig, causal_lm, exist_ok=True)
     AutoModelForSequenceClassification.register(GPT2BConfig, sequence_classifier, exist_ok=True)
     AutoModelForTokenClassification.register(GPT2BConfig, token_classifier, exist_ok=True)
+
+    register_quantization()
 
     # With label smoothing, `Trainer` shifts the labels only for the classes named here.
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[GPT2BConfig.model_type] = causal_lm.__name__

@@ -1,0 +1,142 @@
+"""The modules that take the place of linear layers and embeddings in a quantized model.
+
+Their parameters are integers, whatever the bits mean, so that no cast of the model's dtype can round them.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .kernel_inputs import Projection
+from .ops import compute_dtype, is_inference, project_tensors
+from .quantization_formats import dequantize_rows, dequantize_weight, empty_weight, quantize_weight
+
+
+def _as_stored(weight: Tensor, scales: Tensor) -> dict[str, Tensor]:
+    if weight.dtype == torch.float8_e4m3fn:
+        # The extra dimension makes code that adds to a dense weight, as a LoRA merge does, fail and not corrupt it.
+        return {"weight": weight.view(torch.uint8)[..., None], "scales": scales.view(torch.int32)}
+    return {"weight": weight, "scales": scales.view(torch.int16)}
+
+
+class _Product(torch.autograd.Function):
+    """The reference. Backward dequantizes again, so that training an adapter never holds all the weights dense."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, projection: Projection) -> Tensor:
+        ctx.projection, ctx.width = projection, x.shape[-1]
+        return F.linear(x, dequantize_weight(projection, ctx.width, x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ dequantize_weight(ctx.projection, ctx.width, gradient.dtype), None
+
+
+class QuantizedMatrix(nn.Module):
+    """An [out_features, in_features] matrix in one of the stored formats."""
+
+    weight: Tensor
+    scales: Tensor
+    format: str
+    out_features: int
+    in_features: int
+
+    def _allocate(self, dense: nn.Module, format: str) -> None:
+        nn.Module.__init__(self)
+        self.format, (self.out_features, self.in_features) = format, dense.weight.shape
+        self.hold(_as_stored(*empty_weight(self.out_features, self.in_features, format, torch.device("meta"))))
+        self.register_parameter("bias", getattr(dense, "bias", None))
+        self.train(dense.training)
+
+    @staticmethod
+    def quantize(dense: Tensor, format: str) -> dict[str, Tensor]:
+        """The parameters that hold `dense`, by name."""
+        return _as_stored(*quantize_weight(dense, format))
+
+    def hold(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            setattr(self, name, tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False))
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return dequantize_weight(self._tensors(), self.in_features, dtype)
+
+    def _tensors(self) -> Projection:
+        if self.format == "fp8":
+            weight, scales = self.weight.view(torch.float8_e4m3fn)[..., 0], self.scales.view(torch.float32)
+        else:
+            weight, scales = self.weight, self.scales.view(torch.float16)
+        return Projection(weight, self.bias, scales, self.format, self.out_features)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        projection = self._tensors()
+        if is_inference(x) and (outputs := project_tensors(x, [projection])) is not None:
+            return outputs[0]
+        output = _Product.apply(x.to(compute_dtype(x)), projection._replace(bias=None))
+        return output if projection.bias is None else output + projection.bias.to(output.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.out_features} × {self.in_features}, {self.format}"
+
+
+class QuantizedLinear(QuantizedMatrix, nn.Linear):
+    """A linear layer. It is an `nn.Linear` so that PEFT puts adapters around it."""
+
+    def __init__(self, dense: nn.Module, format: str) -> None:
+        self._allocate(dense, format)
+
+    def projection(self) -> Projection:
+        return self._tensors()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._multiply(x)
+
+
+class QuantizedVocabulary(QuantizedMatrix):
+    """A matrix with a row for each token, whose columns are standardized before it is quantized.
+
+    GPT-2's head meets its largest activations, 400 times the usual size, with columns that are almost constant.
+    Rounded as they are, those cost 5% of perplexity even at 8 bits.
+    """
+
+    columns: Tensor  # float32 bits [2, in_features]: each column's mean, and its deviation
+
+    def __init__(self, dense: nn.Module, format: str) -> None:
+        self._allocate(dense, format)
+        self.hold({"columns": torch.empty(2, self.in_features, dtype=torch.int32, device="meta")})
+
+    @staticmethod
+    def quantize(dense: Tensor, format: str) -> dict[str, Tensor]:
+        parts = dense.detach().split(1024)
+        mean = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(dense)
+        variance = torch.stack([(part - mean).square_().sum(0) for part in parts]).sum(0) / len(dense)
+        columns = torch.stack([mean, variance.sqrt().clamp(min=1e-12)])
+        stored = _as_stored(*quantize_weight(dense, format, lambda rows: (rows - columns[0]) / columns[1]))
+        return stored | {"columns": columns.view(torch.int32)}
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return self._restore(super().dequantize(torch.float32)).to(dtype)
+
+    def _restore(self, rows: Tensor) -> Tensor:
+        mean, deviation = self.columns.view(torch.float32)
+        return torch.addcmul(mean, rows, deviation)
+
+
+class QuantizedEmbedding(QuantizedVocabulary):
+    like: Tensor  # empty; it follows the model's dtype
+
+    def __init__(self, dense: nn.Module, format: str) -> None:
+        super().__init__(dense, format)
+        self.num_embeddings, self.embedding_dim = self.out_features, self.in_features
+        self.register_buffer("like", dense.weight.new_empty(0), persistent=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self._restore(dequantize_rows(self._tensors(), ids, self.in_features)).to(self.like.dtype)
+
+
+class QuantizedHead(QuantizedVocabulary):
+    def forward(self, x: Tensor) -> Tensor:
+        mean, deviation = self.columns.view(torch.float32)
+        shared = (x * mean).sum(-1, keepdim=True)
+        return self._multiply((x * deviation).to(x.dtype)) + shared.to(compute_dtype(x))
