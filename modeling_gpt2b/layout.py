@@ -146,10 +146,7 @@ def _find_documents(
 
 
 def _count(real: Tensor | None, starts: Tensor | None, slots: int, device: torch.device) -> Tokens:
-    if real is None:
-        positions = torch.arange(slots, device=device)[None]
-    else:
-        positions = (real.cumsum(dim=1) - 1).clamp(min=0)
+    positions = torch.arange(slots, device=device)[None] if real is None else (real.cumsum(dim=1) - 1).clamp(min=0)
     if starts is None:
         return Tokens(positions, None if real is None else torch.where(real, 0, PADDING))
     positions = positions - torch.where(starts, positions, 0).cummax(dim=1).values

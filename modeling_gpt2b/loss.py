@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .gpu_support import has_triton
 from .layout import document_starts, real_tokens
 from .lazy_logits import lazy_logits
 from .ops import as_projection, compute_dtype, is_ordinary
@@ -104,7 +105,7 @@ class _HeadAndLoss(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=wide)
         grad_hidden = torch.empty_like(hidden, dtype=wide)
         grad_weight = torch.empty_like(padded, dtype=wide) if ctx.needs_input_grad[1] else None
-        cross_entropy = (hidden.is_cuda and gpu_cross_entropy) or cross_entropy_in_place
+        cross_entropy = (hidden.is_cuda and has_triton(hidden.device) and gpu_cross_entropy) or cross_entropy_in_place
         step = _CHUNK_ROWS[hidden.device.type]
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), step):
