@@ -1,12 +1,13 @@
 """The `gpt2b` command. Each subcommand is one file, which imports the model only when it runs."""
 
+import logging
 import os
 import sys
 from collections.abc import Sequence
 
 import typer
 
-from gpt2b_cli import chat, convert, generate, push
+from gpt2b_cli import chat, convert, evaluate, generate, inspect, push, train
 
 app = typer.Typer(
     help="Convert, train, run and publish GPT-2B models. MODEL is a folder or a Hub name.",
@@ -24,6 +25,9 @@ def _keep_subcommands() -> None:
 
 # One line per subcommand, in the order that --help lists them.
 app.command()(convert.convert)
+app.command(context_settings=train.FREE_FLAGS)(train.train)
+app.command()(evaluate.evaluate)
+app.command(context_settings=train.FREE_FLAGS)(inspect.inspect)
 app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(push.push)
@@ -32,6 +36,7 @@ app.command()(push.push)
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A failure prints one line, or a traceback with GPT2B_DEBUG=1."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    _quieten_libraries()
     try:
         return app(list(arguments) or ["--help"], prog_name="gpt2b", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
@@ -41,6 +46,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"gpt2b: error: {_one_line(error)}", file=sys.stderr)
         return getattr(error, "exit_code", 1)
+
+
+def _quieten_libraries() -> None:
+    # Transformers imports torchao where it is installed, and that logs about kernels which we never use.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def _one_line(error: Exception) -> str:

@@ -126,6 +126,7 @@ class GPT2BConfig(PreTrainedConfig):
         self.rope_parameters = dict(self.rope_parameters or {})
         super().__post_init__(**kwargs)
         self.validate()
+        self.base_model_tp_plan = self._tensor_parallel_plan()  # type: ignore[misc]
 
     @classmethod
     def from_preset(cls, name: str, **overrides: Any) -> "GPT2BConfig":
@@ -151,6 +152,17 @@ class GPT2BConfig(PreTrainedConfig):
     def rotary_dim(self) -> int:
         """How many of a head's dimensions RoPE rotates."""
         return int(self.head_dim * self.rope_parameters.get("partial_rotary_factor", 1.0))
+
+    def _tensor_parallel_plan(self) -> dict[str, str]:
+        """How a block is split. Experts stay whole, and so do heads that each have their own score bias."""
+        plan = {}
+        if self.position_embedding_type not in ("alibi", "relative"):
+            plan |= {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {"self_attn.o_proj": "rowwise"}
+            plan |= {f"self_attn.{name}_norm": "replicated_with_grad_allreduce" for name in "qk" if self.qk_norm}
+        if self.num_experts is None:
+            plan |= {"mlp.up_proj": "colwise", "mlp.down_proj": "rowwise"}
+            plan |= {"mlp.gate_proj": "colwise"} if self.gated_mlp else {}
+        return {f"layers.*.{name}": style for name, style in plan.items()}
 
     def _require(self, name: str, holds: bool, allowed: str) -> None:
         if not holds:

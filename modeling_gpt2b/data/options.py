@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 
 class DataError(ValueError):
@@ -16,9 +16,7 @@ def option(default: Any, description: str) -> Any:
 
 @dataclass
 class ReadOptions:
-    format: Literal["auto", "text", "json", "csv", "tsv", "parquet"] = option(
-        "auto", "Read every file as this format, whatever its extension."
-    )
+    format: str = option("auto", "Read every file as text, json, csv, tsv or parquet, whatever its extension.")
     encoding: str = option("utf-8-sig", "Encoding of text, JSON, CSV and TSV files.")
     split_on: str | None = option(None, r"Text that separates documents in a text file, such as '\n\n'.")
     text_column: str | None = option(None, "Column that holds plain text (default: text).")
@@ -28,6 +26,12 @@ class ReadOptions:
     max_documents: int | None = option(None, "Read at most this many documents of a Hub dataset.")
 
     def __post_init__(self) -> None:
+        if self.format not in ("auto", "text", "json", "csv", "tsv", "parquet"):
+            raise DataError(
+                f"Unknown format {self.format!r}. Choose text, json (also for JSON Lines), csv, tsv or parquet."
+            )
+        if self.max_documents is not None and self.max_documents < 1:
+            raise DataError(f"max_documents must be at least 1, not {self.max_documents}.")
         if self.split_on == "":
             raise DataError(r"split_on is empty. Give the text that separates documents, such as '\n\n'.")
         if self.split_on:  # shells pass '\n' as a backslash and a letter

@@ -86,6 +86,11 @@ class PackedDataset(torch.utils.data.Dataset):
         corpus, windows = self.parts[part]
         return read_window(corpus, *windows[index - self._offsets[part]])
 
+    def thinned(self, windows: int) -> "PackedDataset":
+        """At most about this many windows, from all over each source."""
+        step = math.ceil(len(self) / windows)
+        return PackedDataset([(corpus, bounds[::step]) for corpus, bounds in self.parts], self.max_length)
+
     def epoch_order(self, epoch: int, seed: int) -> np.ndarray:
         """With weights, each source fills its share of the epoch, and resumes where the last epoch left it."""
         chosen = [np.arange(len(self))]

@@ -1,0 +1,113 @@
+"""`gpt2b train`. Transformers' parser reads the flags, so that every `TrainingArguments` field is one."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import typer
+
+from gpt2b_cli.options import parse_settings, print_report
+
+FREE_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def train(context: typer.Context) -> None:
+    """Pretrain or fine-tune a model. Run the same command again to resume.
+
+    \b
+    gpt2b train (--model MODEL | --preset NAME) --data FILE... --output-dir DIR
+    gpt2b train run.yaml [flags that override it]
+
+    \b
+      --data FILE...          Files, folders, globs or Hub datasets (owner/name[:subset[:split]]).
+      --weights W...          Mix the --data entries by these weights.
+      --eval-data FILE...     Held-out data. Default: 5% of --data.
+      --split-on TEXT         What separates documents in a text file, such as '\\n\\n'.
+      --set FIELD=VALUE       Override a config field; repeatable.
+      --tokenizer NAME        Default: the model's own, or GPT-2's.
+      --train-tokenizer SIZE  Train a tokenizer on the data.
+      --max-length N          Tokens in a window.
+      --batch-tokens N        Tokens in a step, such as 0.5M.
+      --train-tokens N        Tokens in the run, such as 40B. Default: 3 epochs.
+      --lora                  Train an adapter, and merge it at the end.
+      --low-memory            bf16 weights, 8-bit optimizer state, activation checkpointing.
+      --ema                   Also export a moving average of the weights.
+      --overwrite             Replace another model or run in the output folder.
+      --json                  Print the results as JSON.
+      --help-all              These and every TrainingArguments flag, such as --learning-rate.
+    """
+    from modeling_gpt2b import training
+
+    values = parse_flags(context.args)
+    as_json = values.pop("json", False)
+    if "output_dir" not in values:
+        raise ValueError("Give --output-dir: the folder for the model and its checkpoints.")
+    job = training.Job(**take_fields(values, training.Job))
+    arguments = training.GPT2BTrainingArguments(**values)
+    with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its progress
+        results = training.train(job, arguments, given=values)
+    if arguments.process_index == 0:
+        print_report({"model": arguments.output_dir} | results, as_json)
+
+
+def take_fields(values: dict[str, Any], kind: type) -> dict[str, Any]:
+    return {field.name: values.pop(field.name) for field in dataclasses.fields(kind) if field.name in values}
+
+
+def parse_flags(words: list[str]) -> dict[str, Any]:
+    """The fields of `Job` and `GPT2BTrainingArguments` that are given, and no others."""
+    from transformers import HfArgumentParser
+    from transformers.hf_argparser import string_to_bool
+
+    from modeling_gpt2b.training import GPT2BTrainingArguments, Job
+
+    class Parser(HfArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise typer.BadParameter(f"{message}. `gpt2b train --help-all` lists the flags.")
+
+    kinds: Any = [Job, GPT2BTrainingArguments]
+    parser = Parser(kinds, prog="gpt2b train", add_help=False, allow_abbrev=False, conflict_handler="resolve")
+    parser.add_argument("--set", "--overrides", dest="overrides", action="append", metavar="FIELD=VALUE")
+    parser.add_argument("--config", help="A YAML file of flags. Those on the command line override it.")
+    parser.add_argument("--json", action="store_true", help="Print the results as JSON.")
+    parser.add_argument("--help-all", action="help", help="Show this.")
+    for action in parser._actions:
+        action.default = argparse.SUPPRESS
+        if action.type is string_to_bool:  # some would otherwise insist on a value
+            action.nargs, action.const = "?", True
+        if action.dest in ("data", "eval_data"):
+            action.__class__ = argparse._ExtendAction
+
+    if words and words[0].lower().endswith((".yaml", ".yml")):
+        words = ["--config", *words]
+    values = vars(parser.parse_args(words))
+    saved = vars(parser.parse_args(_yaml_flags(Path(values.pop("config"))))) if "config" in values else {}
+    return saved | values | {"overrides": parse_settings(saved.get("overrides", []) + values.get("overrides", []))}
+
+
+def _yaml_flags(path: Path) -> list[str]:
+    import yaml
+
+    try:
+        settings = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must hold lines such as 'preset: 124m'.")
+    words = []
+    for name, value in settings.items():
+        flag = f"--{str(name).strip().lower()}"
+        if flag == "--set" and isinstance(value, dict):
+            # YAML reads 1e-5 as text, which --set reads as a number.
+            value = [f"{key}={each if isinstance(each, str) else json.dumps(each)}" for key, each in value.items()]
+        if isinstance(value, list):
+            words += [f"--set={each}" for each in value] if flag == "--set" else [flag, *map(str, value)]
+        elif value is not None:
+            words.append(
+                f"{flag}={json.dumps(value) if isinstance(value, dict) else 'no' if value is False else value}"
+            )
+    return words

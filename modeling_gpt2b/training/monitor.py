@@ -1,0 +1,65 @@
+"""Watches each optimizer step: keeps a non-finite one from the weights, updates the average, and times the work."""
+
+import math
+import time
+import warnings
+from typing import Any
+
+from torch import Tensor
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from .arguments import GPT2BTrainingArguments
+from .ema import WeightAverage
+from .memory import GIB, peak_memory
+from .parallel import Parallelism
+
+
+class StepMonitor(TrainerCallback):
+    def __init__(self, parallel: Parallelism) -> None:
+        self.parallel = parallel
+        self.ema: WeightAverage | None = None
+        self.failures = 0  # in a row
+        self._loss: Tensor | float = 0.0
+        self._tokens, self._seconds = 0, 0.0
+        self._step_began = self._saved_at = time.monotonic()
+        self._save_is_due = False
+
+    def begin_step(self) -> None:
+        self._loss, self._step_began = 0.0, time.monotonic()
+
+    def add_batch(self, loss: Tensor, tokens: int) -> None:
+        self._loss, self._tokens = self._loss + loss, self._tokens + tokens
+
+    def step_is_sound(self, args: GPT2BTrainingArguments, step: int, grad_norm: Tensor) -> bool:
+        """All processes reach the same verdict, and agree in the same exchange on whether it is time to save."""
+        is_due = 0 < 60 * args.save_minutes < time.monotonic() - self._saved_at and args.save_strategy != "no"
+        loss, norm, due = self.parallel.total(self._loss, grad_norm, is_due)
+        self._save_is_due = due > 0
+        if math.isfinite(loss + norm):
+            self.failures = 0
+        elif not (math.isfinite(loss) and args.mixed_precision == "fp16"):  # loss scaling overflows by design
+            self.failures += 1
+            if self.failures >= args.max_nonfinite_steps:
+                raise FloatingPointError(
+                    f"The loss or its gradient was NaN or infinite for {self.failures} steps in a row, up to step "
+                    f"{step}. No weight or checkpoint took those steps. Lower the learning rate, or check the data."
+                )
+            warnings.warn(f"Step {step} is skipped: its loss or gradient is NaN or infinite.", stacklevel=1)
+        return math.isfinite(loss + norm)
+
+    def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        is_last = state.global_step >= state.max_steps
+        if self.ema and not self.failures and (state.global_step % args.ema_every == 0 or is_last):
+            self.ema.update()
+        self._seconds += time.monotonic() - self._step_began
+        control.should_save |= self._save_is_due
+        control.should_log |= is_last and args.logging_strategy != "no"
+
+    def on_save(self, *args: Any, **kwargs: Any) -> None:
+        self._saved_at = time.monotonic()
+
+    def measurements(self, args: GPT2BTrainingArguments) -> dict[str, float]:
+        """Since the last call. Evaluation and saving do not count as time spent."""
+        rate = self._tokens * args.data_parallel_size / max(self._seconds, 1e-9)
+        self._tokens, self._seconds = 0, 0.0
+        return {"tokens_per_second": round(rate, 1), "peak_memory_gib": round(peak_memory(args.device) / GIB, 2)}

@@ -1,0 +1,67 @@
+"""Getting a model's weights ready for training, and back from a checkpoint."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+
+def without_adapter(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def has_adapter(model: Any) -> bool:
+    return hasattr(model, "peft_config")
+
+
+def is_pretrained(model: Any) -> bool:
+    history = getattr(without_adapter(model), "_history", None)
+    if history is None:
+        return bool(getattr(model, "name_or_path", ""))
+    return any(step["event"] not in ("initialized", "edited") for step in history.steps + history.training)
+
+
+def set_dtypes(model: Any, bf16_weights: bool) -> None:
+    """A plain update of half-precision weights rounds most of itself away, so what is trained is fp32 by default."""
+    adapted = has_adapter(model)
+    for weight in model.parameters():
+        if type(weight) is not torch.nn.Parameter or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            continue
+        if adapted and not weight.requires_grad:
+            dtype = torch.bfloat16 if bf16_weights else weight.dtype
+        else:
+            dtype = torch.bfloat16 if bf16_weights and not adapted else torch.float32
+        weight.data = weight.data.to(dtype).contiguous()
+
+
+def add_lora(model: Any, rank: int) -> Any:
+    try:
+        from peft import LoraConfig, get_peft_model
+    except ImportError:
+        raise ImportError("LoRA needs PEFT: pip install 'gpt2b[lora]'") from None
+    return get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, task_type="CAUSAL_LM"))
+
+
+def weights_fingerprint(model: Any) -> str:
+    """From a few values of each weight, which is enough to tell two training results apart."""
+    middles = [weight.detach().flatten()[weight.numel() // 2 :][:64].float() for weight in model.parameters()]
+    return hashlib.sha256(torch.cat(middles).cpu().numpy().tobytes()).hexdigest()
+
+
+@torch.no_grad()
+def load_weights(model: Any, folder: Path, scatter: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Copy a checkpoint's weights into `model`. `Trainer`'s own loading passes over any that are missing."""
+    if has_adapter(model):
+        from peft import get_peft_model_state_dict
+
+        weights = get_peft_model_state_dict(model, model.state_dict(keep_vars=True), save_embedding_layers=False)
+        stored = load_file(folder / "adapter_model.safetensors")
+    else:
+        weights = dict(model.named_parameters())
+        stored = type(model).from_pretrained(folder, dtype=model.dtype).state_dict()
+    for name, weight in weights.items():
+        weight.copy_(scatter(stored.pop(name), weight))
