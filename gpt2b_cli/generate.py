@@ -21,16 +21,16 @@ def generate(
     as_json: options.Json = False,
 ) -> None:
     """Continue a prompt, printing it and then each word as it comes."""
-    from transformers import TextStreamer, set_seed
+    from transformers import set_seed
 
     from modeling_gpt2b.pretrained import load_model, load_tokenizer
-    from modeling_gpt2b.text import generate_text, sampling
+    from modeling_gpt2b.text import ContinuationPrinter, generate_text, sampling
 
     prompt = sys.stdin.buffer.read().decode("utf-8-sig") if prompt == "-" else prompt
     loaded, text = load_model(model, dtype, device), load_tokenizer(tokenizer or model)
     if seed is not None:
         set_seed(seed)
-    streamer = None if as_json else TextStreamer(text, skip_special_tokens=True)
+    streamer = None if as_json else ContinuationPrinter(text)
     settings = sampling(temperature, top_k, top_p, repetition_penalty)
     completion = generate_text(loaded, text, prompt, max_new_tokens, streamer=streamer, **settings)
     if as_json:

@@ -69,6 +69,8 @@ class LoadingMixin(Base):
                 if wrapped
                 else "Check that the config belongs to these weights, and that no file is missing."
             )
+            # Or Transformers would go on to report them as newly initialized.
+            loading_info.missing_keys, loading_info.unexpected_keys = set(), set()
             raise ValueError(f"The checkpoint {self.config.name_or_path} lacks {some_of(lacking)}. {remedy}")
         self._newly_initialized = missing | {key for key, *_ in loading_info.mismatched_keys}
 

@@ -111,16 +111,33 @@ class ReplyPrinter(TextStreamer):
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._stop = "" if tokenizer.chat_template else _NEXT_TURN
+        self._stop = None if tokenizer.chat_template else _NEXT_TURN
         self._held = ""
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        text, self._held = self._held + text, ""
-        if self._stop and stream_end:
-            text = text.partition(self._stop)[0]
-        elif self._stop and text.endswith("\n"):  # text arrives word by word, so this is all of it that can be out
-            text, self._held = text[:-1], "\n"
+        if stop := self._stop:
+            text = self._held + text
+            # Hold back from the first place where the stop stands, or may yet turn out to.
+            places = (at for at in range(len(text)) if stop.startswith(text[at : at + len(stop)]))
+            end = next(places, len(text)) if stop in text or not stream_end else len(text)
+            text, self._held = text[:end], text[end:]
         super().on_finalized_text(text, stream_end)
+
+
+class ContinuationPrinter(TextStreamer):
+    """Prints a prompt and its continuation. It waits for the first new token, so that a refusal prints nothing."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True)
+        self._waiting: list[torch.Tensor] | None = None
+
+    def put(self, value: torch.Tensor) -> None:
+        if self._waiting is None:
+            self._waiting = [value]
+            return
+        for tokens in (*self._waiting, value):
+            super().put(tokens)
+        self._waiting = []
 
 
 def _generate(

@@ -1,0 +1,86 @@
+"""What `from_pretrained` makes of a broken checkpoint."""
+
+import os
+
+import pytest
+import torch
+from checkpoints import loaded, our_model, saved, stored
+from safetensors.torch import save_file
+
+from modeling_gpt2b import GPT2BForCausalLM, GPT2BForSequenceClassification, GPT2BForTokenClassification, GPT2BModel
+
+
+def rewrite(folder, rename):
+    tensors = {rename(name): tensor.clone() for name, tensor in stored(folder).items() if rename(name)}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def without(lost):
+    return lambda name: None if name == lost else name
+
+
+@pytest.mark.parametrize("model_class", [GPT2BModel, GPT2BForCausalLM, GPT2BForTokenClassification])
+def test_a_missing_decoder_tensor_is_named(model_class, tmp_path):
+    rewrite(saved(our_model(), tmp_path), without("model.layers.1.mlp.up_proj.bias"))
+    with pytest.raises(ValueError, match=r"lacks (model\.)?layers\.1\.mlp\.up_proj\.bias"):
+        model_class.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_class", "fields", "lost"),
+    [
+        (GPT2BForCausalLM, {"tie_word_embeddings": False}, "lm_head.weight"),
+        (GPT2BForCausalLM, {}, "model.embed_tokens.weight"),
+        (GPT2BForSequenceClassification, {}, "score.weight"),
+        (GPT2BForCausalLM, {"add_cross_attention": True}, "model.layers.0.cross_attn.q_proj.weight"),
+    ],
+)
+def test_a_part_that_the_checkpoint_once_had_is_not_new(model_class, fields, lost, tmp_path):
+    rewrite(saved(our_model(model_class, **fields), tmp_path), without(lost))
+    with pytest.raises(ValueError, match=lost):
+        model_class.from_pretrained(tmp_path)
+
+
+def test_a_compiled_models_keys_point_to_the_converter(tmp_path):
+    rewrite(saved(our_model(), tmp_path), "_orig_mod.{}".format)
+    with pytest.raises(ValueError, match=r"_orig_mod\..*gpt2b convert"):
+        loaded(tmp_path)
+
+
+def test_a_broken_base_under_an_adapter_is_refused(tmp_path):
+    peft = pytest.importorskip("peft")
+    base = saved(our_model(), tmp_path / "base")
+    peft.get_peft_model(loaded(base), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    assert loaded(tmp_path / "adapter").peft_config
+    rewrite(base, without("model.norm.weight"))
+    with pytest.raises(ValueError, match=r"model\.norm\.weight"):
+        loaded(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("model_class", "options"),
+    [
+        (GPT2BForSequenceClassification, {}),
+        (GPT2BForTokenClassification, {}),
+        (GPT2BForCausalLM, {"add_cross_attention": True}),
+    ],
+)
+def test_a_new_head_or_new_cross_attention_is_fine(model_class, options, tmp_path):
+    model = model_class.from_pretrained(saved(our_model(), tmp_path), **options)
+    assert model.model.norm.weight.equal(our_model().model.norm.weight)
+
+
+@pytest.mark.parametrize("has_dtype", [True, False])
+def test_a_truncated_shard_is_named(has_dtype, tmp_path):
+    shard = min(saved(our_model(), tmp_path, max_shard_size=100_000).glob("*.safetensors"))
+    os.truncate(shard, shard.stat().st_size - 10)
+    with pytest.raises(OSError, match=f"{shard.name} is truncated"):
+        loaded(tmp_path, **{} if has_dtype else {"config": our_model().config})
+
+
+def test_a_truncated_pickle_is_named(tmp_path):
+    (saved(our_model(), tmp_path) / "model.safetensors").unlink()
+    torch.save(our_model().state_dict(), tmp_path / "pytorch_model.bin")
+    os.truncate(tmp_path / "pytorch_model.bin", 5000)
+    with pytest.raises(OSError, match=r"pytorch_model\.bin is truncated"):
+        loaded(tmp_path)
