@@ -10,7 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from .cache import RingCache
 from .gpu_attention import FLASH, planned_attention
 from .masks import Mask
-from .ops import is_ordinary
+from .ops import is_inference, is_ordinary
 from .positions import Rotation
 from .tiled_attention import tiled_attention
 
@@ -18,6 +18,13 @@ try:
     from .gpu_ring_attention import store_and_attend
 except ImportError:
     store_and_attend = None  # type: ignore[assignment]
+
+try:
+    from .cpu_attention import MAX_QUERIES
+    from .cpu_attention import attend as cpu_attend
+    from .cpu_attention import store_and_attend as cpu_store_and_attend
+except ImportError:
+    cpu_attend = None  # type: ignore[assignment]
 
 
 def attend(
@@ -58,6 +65,8 @@ def eager_attention(
 
 def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
     """The default: the fastest kernel that this device has for the mask."""
+    if not dropout and (output := _few_queries_on_cpu(query, key, value, mask, scale)) is not None:
+        return output
     if is_ordinary(query) and (output := tiled_attention(query, key, value, mask, scale, dropout)) is not None:
         return output
     queries, keys = query.shape[2], key.shape[2]
@@ -75,6 +84,14 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale:
     ).transpose(1, 2)
 
 
+def _few_queries_on_cpu(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float) -> Tensor | None:
+    if cpu_attend is None or not (query.is_cpu and is_inference(query) and query.shape[2] <= MAX_QUERIES):
+        return None
+    return cpu_attend(
+        query, key, value, None if mask.is_simple and mask.pattern.causal else mask.dense(torch.float32), scale
+    )
+
+
 def attend_in_ring(
     cache: RingCache,
     layer: int,
@@ -85,8 +102,11 @@ def attend_in_ring(
     rotation: Rotation | None,
     scale: float,
 ) -> Tensor:
-    """One token's attention inside a CUDA graph. The ring itself stands for causality and the window."""
+    """Attention inside a replayed step. The ring itself stands for causality and the window."""
     needs_mask = mask.bias is not None or mask.keys.documents is not None or not mask.pattern.is_banded
+    if query.is_cpu:  # There a step can hold several tokens, and a sliding layer's ring more than its window.
+        added = mask.dense(torch.float32) if needs_mask or mask.pattern.window else None
+        ring = cache.layers[layer]
+        return cpu_store_and_attend(query, key, value, ring.keys, ring.values, cache.slot, added, rotation, scale)
     added = mask.dense(torch.float32) if needs_mask else None
-    ring = cache.layers[layer]
-    return store_and_attend(query, key, value, ring.keys, ring.values, cache.slot, added, rotation, scale)
+    return store_and_attend(cache, layer, query, key, value, added, rotation, scale)

@@ -1,5 +1,6 @@
 """Two caches that spare decoding the copy of every key that Transformers' dynamic cache makes for each token."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,17 +21,29 @@ class GrowingLayer(DynamicLayer):
             self.lazy_initialization(key_states, value_states)
         held = self.get_seq_length()
         total = held + key_states.shape[2]
-        if not self._has_room(total):
-            shape = (*key_states.shape[:2], total + max(64, total // 8), key_states.shape[3])
+        keys, values = self.reserve(total, total + max(64, total // 8), key_states)
+        keys[:, :, held:total], values[:, :, held:total] = key_states, value_states
+        return self.hold(total)
+
+    def reserve(self, needed: int, wanted: int, like: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The buffers, moved to new ones of `wanted` slots if they have fewer than `needed`."""
+        if not self._has_room(needed):
+            held, source = self.get_seq_length(), self.keys if like is None else like
+            assert source is not None
+            shape = (*source.shape[:2], wanted, source.shape[3])
             # Buffers made in inference mode could not be written outside it.
             with torch.inference_mode(False):
-                self._buffers = (key_states.new_empty(shape), value_states.new_empty(shape))
+                self._buffers = (source.new_empty(shape), source.new_empty(shape))
             if held:
                 self._buffers[0][:, :, :held], self._buffers[1][:, :, :held] = self.keys, self.values
+            self.hold(held)
         assert self._buffers is not None
-        keys, values = self._buffers
-        keys[:, :, held:total], values[:, :, held:total] = key_states, value_states
-        self._views = self.keys, self.values = keys[:, :, :total], values[:, :, :total]
+        return self._buffers
+
+    def hold(self, total: int) -> tuple[Tensor, Tensor]:
+        """Make the buffers' first `total` slots the layer's contents."""
+        assert self._buffers is not None
+        self._views = self.keys, self.values = self._buffers[0][:, :, :total], self._buffers[1][:, :, :total]
         return self.keys, self.values
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
@@ -69,7 +82,7 @@ def static_capacity(cache: Cache | None) -> int:
 
 
 class RingCache(Cache):
-    """The static cache of a CUDA graph. A token's keys go to index `slot % size`, so a sliding layer holds its window.
+    """The static cache of a replayed step. A token's keys go to index `slot % size`, so a sliding layer holds its window.
 
     Nothing here moves in memory, and the attention kernel stores the new key itself.
     """
@@ -80,6 +93,16 @@ class RingCache(Cache):
             layer.lazy_initialization(like, like)
         self.capacity = capacity
         self.slot = torch.zeros((), dtype=torch.long, device=like.device)
+        self.counters: Tensor | None = None  # the GPU kernel's, zero between calls
+
+    @classmethod
+    def over(cls, buffers: Sequence[Sequence[Tensor]], capacity: int) -> "RingCache":
+        """A ring over each layer's existing keys and values."""
+        cache = cls([], capacity, buffers[0][0])
+        for keys, values in buffers:
+            cache.layers.append(layer := StaticLayer(max_cache_len=keys.shape[2]))
+            layer.keys, layer.values, layer.is_initialized = keys, values, True
+        return cache
 
     def get_seq_length(self, layer_idx: int = 0) -> Tensor:  # type: ignore[override]
         return self.slot
@@ -87,9 +110,10 @@ class RingCache(Cache):
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return self.capacity
 
-    def slots_held(self, layer: int) -> slice | Tensor:
-        """The slot at each index of a layer, once the current token is stored. Indices not yet written are not read."""
+    def slots_held(self, layer: int, tokens: int = 1) -> slice | Tensor:
+        """The slot at each index of a layer, once this step's tokens are stored. Unwritten indices are not read."""
         size = self.layers[layer].get_max_length()
         if size == self.capacity:
             return slice(None)
-        return self.slot - (self.slot - torch.arange(size, device=self.slot.device)) % size
+        last = self.slot if tokens == 1 else self.slot + (tokens - 1)
+        return last - (last - torch.arange(size, device=self.slot.device)) % size

@@ -8,9 +8,14 @@ from torch import Tensor
 from .configuration_gpt2b import GPT2BConfig
 
 
+def is_recording() -> bool:
+    """Whether `cpu_graph.py` is recording a step, and no other mode is watching."""
+    return torch._C._len_torch_dispatch_stack() == 1 and hasattr(torch._C._get_dispatch_stack_at(0), "records_graph")
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether Python may branch on values here: not while a graph is traced or captured, nor on fake tensors."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta or is_recording():
         return False
     if isinstance(tensor, torch._subclasses.FakeTensor) or torch._C._are_functorch_transforms_active():
         return False

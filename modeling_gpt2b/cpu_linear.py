@@ -36,7 +36,7 @@ def project(
     residual: Tensor | None = None,
 ) -> list[Tensor] | None:
     """Each projection of norm(x). With an activation: act(first), times the second if there is one. Plus `residual`."""
-    if not (_usable(x) and _norm_fits(norm, x) and all(_fits(projection, x) for projection in projections)):
+    if not (_usable(x) and _norm_fits(norm, x) and all(fits(projection, x) for projection in projections)):
         return None
     x, width = x.contiguous(), x.shape[-1]
     rows, nothing = x.numel() // width, NOTHING[x.dtype]
@@ -61,11 +61,11 @@ def project(
         )
         sizes = (rows, width, shape[-1])
         if format not in prepared:
-            prepared[format] = _prepare(x, rows, norm, format)
+            prepared[format] = prepare(x, rows, norm, format)
         if format in BITS:
             integer_product(_integer_tile(rows, format), prepared[format], weight, scales, sizes, ending)
         elif rows <= _own_rows(x.dtype):
-            dense_product(_dense_tile(rows), prepared[format], weight, sizes, (NOTHING[torch.int64], 0), ending)
+            dense_product(_dense_tile(rows), prepared[format], weight, sizes, ending)
         else:
             _library_product(prepared[format].view(rows, width), weight, ending)
         outputs.append(out)
@@ -94,7 +94,7 @@ def _norm_fits(norm: Norm | None, x: Tensor) -> bool:
     return norm is None or all(part is None or _holds(part, x.shape[-1:], x.dtype) for part in norm[:2])
 
 
-def _fits(projection: Projection, x: Tensor) -> bool:
+def fits(projection: Projection, x: Tensor) -> bool:
     weight, bias, scales, format, outputs = projection
     outputs, width = outputs or weight.shape[0], x.shape[-1]
     if bias is not None and not _holds(bias, (outputs,), x.dtype):
@@ -104,8 +104,8 @@ def _fits(projection: Projection, x: Tensor) -> bool:
     if format == "fp8":
         return _holds(weight, (outputs, width), torch.float8_e4m3fn) and _holds(scales, (outputs,), torch.float32)
     panels, groups = -(-outputs // PANEL), -(-width // GROUP)
-    fits = _holds(weight, (panels, groups, BITS[format], PANEL), torch.int32)
-    return INTEGER_PRODUCTS and fits and _holds(scales, (panels, groups, PANEL), torch.float16)
+    has_codes = _holds(weight, (panels, groups, BITS[format], PANEL), torch.int32)
+    return INTEGER_PRODUCTS and has_codes and _holds(scales, (panels, groups, PANEL), torch.float16)
 
 
 def _own_rows(dtype: torch.dtype) -> int:
@@ -129,7 +129,7 @@ def _integer_tile(rows: int, format: str) -> Tile:
     return Tile(8, 16, BITS[format]) if rows <= 64 else Tile(6, 32, BITS[format])
 
 
-def _prepare(x: Tensor, rows: int, norm: Norm | None, format: str) -> Tensor:
+def prepare(x: Tensor, rows: int, norm: Norm | None, format: str) -> Tensor:
     """The normalized rows, in the form that the product reads fastest."""
     if format in BITS:
         tile, width = _integer_tile(rows, format), x.shape[-1]

@@ -12,23 +12,18 @@ _SUMS = MAX_DENSE_ROWS * STRIP
 
 
 @helper
-def _own_outputs(outputs: int, unit: int, thread: int, threads: int) -> tuple[int, int]:
+def own_outputs(outputs: int, unit: int, thread: int, threads: int) -> tuple[int, int]:
     start, stop = share((outputs + unit - 1) // unit, thread, threads)
     return start * unit, min(stop * unit, outputs)
 
 
 @kernel
-def dense_product(
-    thread: int, threads: int, tile: Any, x: Any, weight: Any, sizes: Any, pick: Any, ending: Any
-) -> None:
-    """`finish(x @ weight.T)` for up to MAX_DENSE_ROWS rows. `pick` is an optional index among stacked weights."""
+def dense_product(thread: int, threads: int, tile: Any, x: Any, weight: Any, sizes: Any, ending: Any) -> None:
+    """`finish(x @ weight.T)` for up to MAX_DENSE_ROWS rows."""
     tile_rows, tile_outputs, _ = fields(tile)
     rows, width, outputs = sizes
-    expert, expert_stride = pick
-    if expert:
-        weight += expert[0] * expert_stride
     sums = scratch(_SUMS)
-    start, stop = _own_outputs(outputs, tile_outputs, thread, threads)
+    start, stop = own_outputs(outputs, tile_outputs, thread, threads)
     for strip in range(start, stop, STRIP):
         count = min(STRIP, stop - strip)
         for column in range(0, count, tile_outputs):
@@ -66,7 +61,7 @@ def integer_product(
     rows, width, outputs = sizes
     groups = (width + 31) // 32
     sums = scratch(_SUMS)
-    start, stop = _own_outputs(outputs, tile_outputs, thread, threads)
+    start, stop = own_outputs(outputs, tile_outputs, thread, threads)
     for column in range(start, stop, tile_outputs):
         count = min(tile_outputs, stop - column)
         for first in range(0, rows, tile_rows):

@@ -77,6 +77,12 @@ def _totals(builder: Any, vectors: list[Any]) -> Any:
 
 
 @intrinsic
+def prefetch(typing: Any, pointer: Any) -> Any:
+    """Start to fetch memory that will be read once. The address need not be valid."""
+    return types.none(pointer), lambda context, builder, _, values: _prefetch(builder, *values)
+
+
+@intrinsic
 def dense_tile(typing: Any, tile: Any, x: Any, rows: Any, weight: Any, outputs: Any, width: Any, sums: Any) -> Any:
     """sums[r, o] = x[r] · weight[o]. Past the `rows` and `outputs` that are left, the tile repeats the last one."""
     shape = tile.value

@@ -18,6 +18,12 @@ from .checks import past_context
 from .gpu_decoding import GraphedSteps, can_graph
 from .versions import CACHE_NAME, cache_field
 
+try:
+    from .cpu_decoding import ReplayedSteps, can_replay
+    from .speculation import steps_for_one_row
+except ImportError:
+    can_replay = None  # type: ignore[assignment]
+
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
@@ -60,6 +66,17 @@ class DecodingMixin(Base):
             attention_mask, (0, max(0, static_capacity(kwargs[CACHE_NAME]) - attention_mask.shape[1])), value=1
         )
 
+    def _prepare_generation_config(self, *args: Any, speculate: Any = None, **kwargs: Any) -> Any:
+        """`speculate` is False for no guesses at the next tokens, or a model to make them in place of the context."""
+        config, model_kwargs = super()._prepare_generation_config(*args, **kwargs)
+        if speculate is not None:
+            draft = getattr(speculate, "config", None)
+            fits = getattr(draft, "model_type", None) == "gpt2b" and draft.vocab_size == self.config.vocab_size  # type: ignore[union-attr]
+            if not (fits or isinstance(speculate, bool)):
+                raise ValueError("`speculate` must be True, False or a GPT-2B model with the same vocabulary.")
+            config._speculate = speculate  # type: ignore[attr-defined]
+        return config, model_kwargs
+
     def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_model_inputs(*args, **kwargs)
         if prepared[0].numel() == 0:
@@ -96,7 +113,9 @@ class DecodingMixin(Base):
 
         prefill: Any = self._prefill
         logits = prefill(input_ids, config, model_kwargs, is_first_iteration=not config.is_assistant).logits[:, -1]
-        steps = self._steps(model_kwargs, config, most=(stopping_criteria.max_length or 0) - input_ids.shape[1] - 1)
+        steps = self._steps(
+            input_ids, model_kwargs, config, most=(stopping_criteria.max_length or 0) - input_ids.shape[1] - 1
+        )
         pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
         unfinished = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
         all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
@@ -137,10 +156,16 @@ class DecodingMixin(Base):
             and (input_ids.device == self.device or self.device.type == "meta")
         )
 
-    def _steps(self, model_kwargs: dict[str, Any], config: GenerationConfig, most: int) -> Steps | GraphedSteps:
+    def _steps(self, ids: Tensor, model_kwargs: dict[str, Any], config: GenerationConfig, most: int) -> Any:
         cache, mask = model_kwargs[CACHE_NAME], model_kwargs.get("attention_mask")
         positions = model_kwargs["position_ids"][:, -1:]
         keeps_cache = bool(config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
         if positions.is_cuda and can_graph(self, config, cache, mask, keeps_cache, most):
             return GraphedSteps(self, cache, mask, positions, keeps_cache, most)
+        if can_replay is not None and can_replay(self, config, cache, mask, most):
+            if len(ids) == 1 and (speculate := getattr(config, "_speculate", True)) is not False:
+                return steps_for_one_row(
+                    ids, None if speculate is True else speculate, self, cache, mask, positions, most
+                )
+            return ReplayedSteps(self, cache, mask, positions, most)
         return Steps(self, cache, mask, positions)

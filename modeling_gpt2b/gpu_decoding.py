@@ -7,18 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
-from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache
 
-from .cache import GrowingLayer, RingCache
+from .cache import RingCache
 from .gpu_support import has_triton
-from .ops import is_unhooked
+from .replaying import ADAPTER_MODULES, is_replayable
 from .versions import cache_field
 
 FEWEST_STEPS = 4  # capturing takes about as long as these would
 _ROOM = 1024  # slots set aside beyond the prompt, at least; a longer text is captured again with more
 _KEPT_BYTES = 2**30  # a graph with a larger cache is freed when `generate()` returns
-_OUR_MODULES = (__name__.rpartition(".")[0] + ".", "torch.nn.modules.", "transformers.activations")
-_ADAPTER_MODULES = ("peft.tuners.lora.layer",)
 
 _idle: "weakref.WeakKeyDictionary[nn.Module, _Graph]" = weakref.WeakKeyDictionary()
 _capturing = threading.Lock()
@@ -27,34 +25,23 @@ _capturing = threading.Lock()
 def can_graph(
     model: Any, config: GenerationConfig, cache: Cache, mask: Tensor | None, keeps_cache: bool, most: int
 ) -> bool:
-    """Whether a replay does all that calling the model would: no hook, no branch on a value, one device."""
-    device, rotary = model.device, model.model.rotary_emb
-    if config.disable_compile or most < FEWEST_STEPS or not has_triton(device) or torch.is_autocast_enabled("cuda"):
-        return False
-    if model.config._attn_implementation not in ("sdpa", "flash_attention_2") or model.dtype == torch.float64:
-        return False
-    if (rotary is not None and rotary.depends_on_length) or getattr(cache, "holds_packed_documents", False):
-        return False
-    if cache.offloading or any(
-        type(layer) not in (DynamicLayer, GrowingLayer, DynamicSlidingWindowLayer) for layer in cache.layers
+    if (
+        config.disable_compile
+        or most < FEWEST_STEPS
+        or not has_triton(model.device)
+        or torch.is_autocast_enabled("cuda")
     ):
         return False
-    # A ring forgets keys that the caller's cache should get back, or that padding in between keeps in the window.
-    slides = "sliding_attention" in model.config.layer_types
-    if slides and (keeps_cache or (mask is not None and bool((mask[:, 1:] < mask[:, :-1]).any()))):
-        return False
-    known = _OUR_MODULES + _ADAPTER_MODULES
-    return all(
-        is_unhooked(module) and not module.training and type(module).__module__.startswith(known)
-        for module in model.modules()
-    ) and all(type(weight) is nn.Parameter and weight.device == device for weight in model.parameters())
+    # A ring forgets keys that the caller's cache should get back.
+    forgets = keeps_cache and "sliding_attention" in model.config.layer_types
+    return not forgets and model.dtype != torch.float64 and is_replayable(model, cache, mask)
 
 
 def _fingerprint(model: Any) -> tuple[Any, ...] | None:
     """What a graph depends on. None with adapters, which can be switched and scaled without a trace."""
     parts: list[Any] = [model.dtype, torch.is_inference_mode_enabled()]
     for module in model.modules():
-        if type(module).__module__.startswith(_ADAPTER_MODULES):
+        if type(module).__module__.startswith(ADAPTER_MODULES):
             return None
         parts.append(id(module))
         for tensor in (*module._parameters.values(), *module._buffers.values()):

@@ -18,6 +18,14 @@ from .positions import ScoreBias
 EVERYTHING = slice(None)
 
 
+class Run(NamedTuple):
+    """The positions from `first`, or the document's start, to `last` that are whole steps away from the query's."""
+
+    first: Tensor | None
+    last: Tensor
+    step: int = 1
+
+
 class Pattern(NamedTuple):
     kind: str = "full_attention"
     causal: bool = True
@@ -29,15 +37,26 @@ class Pattern(NamedTuple):
         size = config.sliding_window if kind == "sliding_attention" else config.attention_block_size
         return cls(kind, config.is_causal, size, config.num_global_tokens)
 
+    def runs(self, query: Tensor) -> list[Run]:
+        """The keys that the query at this position of a document attends to. The runs do not overlap."""
+        if self.kind == "sliding_attention":
+            return [Run(query - self.size + 1, query)]
+        if self.kind == "block_sparse_attention":
+            near = (query // self.size - 1) * self.size
+            far = [Run(None, near.clamp(max=self.global_tokens) - 1)] if self.global_tokens else []
+            return [Run(near, query), *far]
+        if self.kind == "axial_attention":
+            return [Run(query - query % self.size, query), Run(None, query - self.size, step=self.size)]
+        return [Run(None, query if self.causal else torch.full_like(query, 2**31 - 1))]
+
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
         """Whether the query at one position of a document attends to the key at another. The two broadcast."""
-        seen = key <= query if self.causal else torch.ones_like(key <= query)
-        if self.kind == "sliding_attention":
-            return seen & (query - key < self.size)
-        if self.kind == "block_sparse_attention":
-            return seen & ((query // self.size - key // self.size <= 1) | (key < self.global_tokens))
-        if self.kind == "axial_attention":
-            return seen & ((query // self.size == key // self.size) | (query % self.size == key % self.size))
+        seen = None
+        for first, last, step in self.runs(query):
+            inside = key <= last if first is None else (first <= key) & (key <= last)
+            inside = inside if step == 1 else inside & (query % step == key % step)
+            seen = inside if seen is None else seen | inside
+        assert seen is not None
         return seen
 
     @property
@@ -70,6 +89,7 @@ class Mask:
         self.left_padding = left_padding  # padding keys per row, where that is all that sets `keys.documents`
         self.cached_keys = cached_keys  # how many keys the cache returns, a static cache's empty slots included
         self.plan: Any = None  # what a GPU kernel wants worked out once for all layers
+        self.spans: Any = None  # the same for tiled attention
         self._dense: dict[torch.dtype, Tensor] = {}
 
     @property
@@ -122,7 +142,7 @@ class Mask:
         if self.keys.positions.device == device:
             return self
         moved = copy.copy(self)
-        moved._dense = {}
+        moved._dense, moved.spans = {}, None
         for name in ("queries", "keys", "bias", "custom", "left_padding", "plan"):
             if (part := getattr(self, name)) is not None:
                 setattr(moved, name, part.to(device))
@@ -135,7 +155,7 @@ def self_attention_mask(
     """The mask for `layer`, and for every other layer with the same pattern."""
     length = layout.queries.positions.shape[1]
     if isinstance(cache, RingCache):
-        return Mask(pattern, layout.queries, layout.tokens.take(cache.slots_held(layer)), bias)
+        return Mask(pattern, layout.queries, layout.tokens.take(cache.slots_held(layer, length)), bias)
     cached_keys, first = (length, 0) if cache is None else cache.get_mask_sizes(length, layer)
     keys = layout.tokens.take(slice(first, first + cached_keys))
     if custom is not None:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from .configuration_gpt2b import GPT2BConfig
 from .initialization import block_linear, depth_scale
+from .kernel_inputs import Projection
 from .mlp import build_activation
-from .ops import drop, grouped_linear
+from .ops import drop, grouped_linear, is_unhooked, mix_experts, normalize, project
 from .outputs import Record
 
 
@@ -33,6 +34,10 @@ class GPT2BExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         """Mix the `chosen` experts' outputs by `shares`, both [tokens, k]."""
+        if not self.dropout.training and is_unhooked(self.dropout):
+            widening, down = (Projection(*self._stack(name)) for name in (self.widening, "down_proj"))
+            if (mixed := mix_experts(hidden_states, chosen, shares, widening, down, self.act_fn)) is not None:
+                return mixed
         experts, order = chosen.flatten().sort(stable=True)
         inner = self._apply_stack(self.widening, hidden_states[order // chosen.shape[1]], experts)
         if self.gated:
@@ -45,7 +50,10 @@ class GPT2BExperts(nn.Module):
         return (outputs * shares[..., None]).sum(dim=1).to(outputs.dtype)
 
     def _apply_stack(self, name: str, rows: Tensor, experts: Tensor) -> Tensor:
-        return grouped_linear(rows, experts, getattr(self, name), getattr(self, f"{name}_bias"))
+        return grouped_linear(rows, experts, *self._stack(name))
+
+    def _stack(self, name: str) -> tuple[Tensor, Tensor | None]:
+        return getattr(self, name), getattr(self, f"{name}_bias")
 
 
 class GPT2BMoE(nn.Module):
@@ -65,8 +73,8 @@ class GPT2BMoE(nn.Module):
         residual: Tensor | None = None,
         record: Record | None = None,
     ) -> Tensor:
-        tokens = (hidden_states if norm is None else norm(hidden_states)).flatten(0, -2)
-        router_logits = self.gate(tokens)
+        tokens = (hidden_states if norm is None else normalize(norm, hidden_states)).flatten(0, -2)
+        (router_logits,) = project(tokens, self.gate)
         if record is not None:
             record.router_logits = router_logits
         best, chosen = router_logits.float().topk(self.top_k)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from .checks import can_read
+from .checks import can_read, is_recording
 from .kernel_inputs import Norm, Projection
 from .norms import RMSNorm
 from .training_ops import drop_with_grad, grouped_linear_with_grad, project_with_grad
@@ -21,10 +21,11 @@ try:
 except ImportError:
     gpu_project = None  # type: ignore[assignment]
 try:
+    from .cpu_experts import mix_experts as cpu_mix_experts
     from .cpu_linear import normalize as cpu_normalize
     from .cpu_linear import project as cpu_project
 except ImportError:
-    cpu_normalize = cpu_project = None  # type: ignore[assignment]
+    cpu_mix_experts = cpu_normalize = cpu_project = None  # type: ignore[assignment]
 
 _ACTIVATION_NAMES: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
 
@@ -48,7 +49,7 @@ def is_ordinary(x: Tensor) -> bool:
     """Whether `x` is real memory that a kernel can use without a compiler, tracer or mode missing it."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or torch.jit.is_tracing():
         return False
-    return not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+    return is_recording() or not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
 
 
 def is_inference(x: Tensor) -> bool:
@@ -154,6 +155,20 @@ def drop(dropout: nn.Module, x: Tensor, residual: Tensor | None = None, scale: f
     return torch.add(residual, x, alpha=scale)
 
 
+def mix_experts(
+    x: Tensor, chosen: Tensor, shares: Tensor, widening: Projection, down: Projection, activation: nn.Module
+) -> Tensor | None:
+    """All of the experts' work for a few tokens, where a kernel can do it."""
+    plain = cpu_mix_experts is not None and x.is_cpu and is_inference(x) and type(down.weight) is nn.Parameter
+    name = as_activation(activation) if plain else None
+    return None if name is None else cpu_mix_experts(x, chosen, shares, widening, down, name)
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    outputs = project_tensors(x, [Projection(weight, None)]) if is_inference(x) and is_ordinary(weight) else None
+    return F.linear(x, weight) if outputs is None else outputs[0]
+
+
 def grouped_linear(x: Tensor, groups: Tensor, weights: Tensor, biases: Tensor | None) -> Tensor:
     """Row i of `x` through the linear layer `groups[i]` of a stack. `groups` is sorted."""
     dtype = compute_dtype(x)
@@ -165,7 +180,7 @@ def grouped_linear(x: Tensor, groups: Tensor, weights: Tensor, biases: Tensor | 
         output = F.grouped_mm(x.to(dtype), weights.to(dtype).mT, offs=ends)
     elif can_read(x):
         parts = zip(x.tensor_split(ends[:-1].tolist()), weights.unbind(), strict=True)
-        output = torch.cat([F.linear(rows, weight) for rows, weight in parts if len(rows)])
+        output = torch.cat([_linear(rows, weight) for rows, weight in parts if len(rows)])
     else:
         # A graph cannot depend on how many rows each group has.
         output = torch.stack([F.linear(x, weight) for weight in weights.unbind()])
