@@ -241,6 +241,10 @@ magnitude = _lanewise(vector, lambda builder, x: call(builder, "llvm.fabs", FLOA
 with_sign = _lanewise(vector, lambda builder, x, y: call(builder, "llvm.copysign", FLOATS, x, y))
 # A NaN in the first argument is kept.
 maximum = _lanewise(vector, lambda builder, x, y: builder.select(builder.fcmp_ordered(">", y, x), y, x))
+# `where_positive(x, y)` is y where x is positive or NaN, and 0 elsewhere.
+where_positive = _lanewise(
+    vector, lambda builder, x, y: builder.select(builder.fcmp_unordered(">", x, FLOATS(None)), y, FLOATS(None))
+)
 total = _lanewise(
     types.float32, lambda builder, x: call(builder, "llvm.vector.reduce.fadd", F32, F32(-0.0), x, flags=("reassoc",))
 )

@@ -1,6 +1,6 @@
 """What `ops.py` hands to a kernel in place of a module: plain tensors and the few facts needed to use them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,3 +25,17 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     centered: bool
+
+
+class AttentionPass(NamedTuple):
+    """One pass of `tiled_attention.py`. The three inputs are [batch, heads, tokens, head_dim]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    bias: Tensor | None  # from `spans.bias_by_distance`
+    spans: Any  # a `spans.Spans`
+    scale: float
+    dropout: float
+    seed: int
+    resumes: bool  # whether an earlier pass has taken other keys of the same queries

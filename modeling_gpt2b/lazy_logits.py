@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from .training_ops import first_order_only
+
+WITHOUT_LABELS = "Call the model without `labels`, and compute the loss from its logits."
+
 
 class _Recipe:
     """Shared by a lazy tensor and its detached views, so that the product is taken once."""
@@ -72,6 +76,7 @@ class _Defer(torch.autograd.Function):
         return LazyLogits(_Recipe(ctx.recipe.hidden, snapshot))
 
     @staticmethod
+    @first_order_only(WITHOUT_LABELS)
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         if grad is None:
             return None, None, None

@@ -7,14 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .gpu_support import has_triton
+from .huge_pages import prefer_huge_pages
 from .layout import document_starts, real_tokens
-from .lazy_logits import lazy_logits
+from .lazy_logits import WITHOUT_LABELS, lazy_logits
 from .ops import as_projection, compute_dtype, is_ordinary
+from .training_ops import first_order_only
 
 try:
     from .gpu_loss import cross_entropy_in_place as gpu_cross_entropy
 except ImportError:
     gpu_cross_entropy = None  # type: ignore[assignment]
+try:
+    from .cpu_loss import cross_entropy_in_place as cpu_cross_entropy
+    from .cpu_training import product as cpu_product
+except ImportError:
+    cpu_cross_entropy = cpu_product = None  # type: ignore[assignment]
 
 IGNORED = -100
 _CHUNK_ROWS = {"cpu": 512, "cuda": 4096}
@@ -69,11 +76,22 @@ def fused_head_and_loss(head: nn.Module, hidden: Tensor, targets: Tensor) -> tup
     if dtype == (torch.float16 if hidden.is_cpu else torch.float64):
         return None
     weight = projection.weight
-    # A GPU's products run at full speed only on aligned sizes, which GPT-2's 50,257 is not.
-    padded = weight.new_empty(len(weight) + (-len(weight) % 128 if weight.is_cuda else 0), weight.shape[1], dtype=dtype)
+    # Products run at full speed only on aligned sizes, which GPT-2's 50,257 is not.
+    padded = _empty(weight, (len(weight) + -len(weight) % 128, weight.shape[1]), dtype)
     padded[: len(weight)], padded[len(weight) :] = weight.detach(), 0
-    loss = _HeadAndLoss.apply(hidden.flatten(0, -2), weight, padded, targets.flatten().to(hidden.device))
-    return loss, lazy_logits(hidden, weight, padded[: len(weight)])
+    rows, targets = hidden.flatten(0, -2), targets.flatten().to(hidden.device)
+    # Prompts and padding need no logits. A GPU would have to wait to learn how many rows are left.
+    if hidden.is_cpu and 0 < len(scored := (targets != IGNORED).nonzero()[:, 0]) < len(rows):
+        rows, targets = rows.index_select(0, scored), targets[scored]
+    return _HeadAndLoss.apply(rows, weight, padded, targets), lazy_logits(hidden, weight, padded[: len(weight)])
+
+
+def _empty(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return prefer_huge_pages(like.new_empty(shape, dtype=dtype))
+
+
+def _has_cpu_kernels(x: Tensor) -> bool:
+    return x.is_cpu and cpu_product is not None and x.dtype != torch.float64
 
 
 def cross_entropy_in_place(logits: Tensor, targets: Tensor, vocab_size: int, gain: float) -> Tensor:
@@ -88,7 +106,9 @@ def cross_entropy_in_place(logits: Tensor, targets: Tensor, vocab_size: int, gai
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
     """`total += left @ right` at the precision of `total`, which need not be initialized if `first`."""
-    if left.dtype == total.dtype:
+    if _has_cpu_kernels(left):
+        cpu_product(total, left, right, adds=not first)
+    elif left.dtype == total.dtype:
         total.addmm_(left, right, beta=0 if first else 1)
     elif left.is_cuda:
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if first else 1, out=total)
@@ -103,25 +123,31 @@ class _HeadAndLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, padded: Tensor, targets: Tensor) -> Tensor:
         wide = torch.promote_types(padded.dtype, torch.float32)
         loss = hidden.new_zeros((), dtype=wide)
-        grad_hidden = torch.empty_like(hidden, dtype=wide)
-        grad_weight = torch.empty_like(padded, dtype=wide) if ctx.needs_input_grad[1] else None
+        grad_hidden = _empty(hidden, hidden.shape, wide)
+        grad_weight = _empty(padded, padded.shape, wide) if ctx.needs_input_grad[1] else None
         cross_entropy = (hidden.is_cuda and has_triton(hidden.device) and gpu_cross_entropy) or cross_entropy_in_place
+        cross_entropy = cpu_cross_entropy if _has_cpu_kernels(padded) else cross_entropy
         step = _CHUNK_ROWS[hidden.device.type]
+        room = _empty(hidden, (min(step, len(hidden)), len(padded)), padded.dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), step):
                 rows = slice(start, start + step)
                 chunk = hidden[rows].to(padded.dtype)
-                logits = chunk @ padded.T
+                logits = room[: len(chunk)]
+                _add_product(logits, chunk, padded.T, first=True)
                 loss += cross_entropy(logits, targets[rows], len(weight), _HEADROOM)
                 _add_product(grad_hidden[rows], logits, padded, first=True)
                 if grad_weight is not None:
                     _add_product(grad_weight, logits.T, chunk, first=start == 0)
-                del logits
         ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight[: len(weight)])
         return loss
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order_only(WITHOUT_LABELS)
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         scale = grad / _HEADROOM
-        return *(None if saved is None else saved * scale for saved in ctx.saved_tensors), None, None
+        grads = (
+            None if saved is None else torch.mul(saved, scale, out=_empty(saved, saved.shape, saved.dtype))
+            for saved in ctx.saved_tensors
+        )
+        return *grads, None, None
