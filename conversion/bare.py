@@ -9,7 +9,7 @@ from modeling_gpt2b.configuration_gpt2b import DROPOUTS
 from modeling_gpt2b.loading import some_of
 
 from .families.gpt2 import GPT2
-from .family import BIASES, QKV, Module, layer_modules
+from .family import BIASES, QKV, Fields, Module, layer_modules
 from .lazy import LazyModel
 from .reading import Checkpoint
 from .tensors import import_tensors
@@ -62,7 +62,8 @@ def import_bare(checkpoint: Checkpoint, num_heads: int | None) -> tuple[LazyMode
 
     vocabulary, width = matrix("embed_tokens")
     biased = ("self_attn.q_proj", "self_attn.o_proj", "mlp.up_proj", "input_layernorm")
-    dropout = checkpoint.model_args.get("dropout", 0.0)
+    fields: Fields = dict.fromkeys(DROPOUTS, checkpoint.model_args.get("dropout", 0.0)) | {"activation_dropout": 0.0}
+    fields |= {bias: f"{theirs[module].format(0)}.bias" in shapes for bias, module in zip(BIASES, biased, strict=True)}
     end_of_text = _GPT2_VOCABULARY - 1 if has_gpt2_vocabulary(vocabulary) else None
     config = GPT2BConfig(
         vocab_size=vocabulary,
@@ -73,8 +74,7 @@ def import_bare(checkpoint: Checkpoint, num_heads: int | None) -> tuple[LazyMode
         num_attention_heads=_heads(checkpoint, width, num_heads),
         bos_token_id=end_of_text,
         eos_token_id=end_of_text,
-        **{bias: f"{theirs[module].format(0)}.bias" in shapes for bias, module in zip(BIASES, biased, strict=True)},
-        **dict.fromkeys(DROPOUTS, dropout) | {"activation_dropout": 0.0},
+        **fields,
     )
     return import_tensors(checkpoint, config, modules), layout
 

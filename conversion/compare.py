@@ -6,7 +6,7 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from .lazy import model_class
 from .sources import Source
@@ -23,8 +23,8 @@ def compare_logits(source: Source, folder: Path, dtype: torch.dtype, parameters:
     # One model is in memory at a time. float32 gives the sharper test, where it fits.
     in_float32 = dtype == torch.float32 or 6 * parameters < psutil.virtual_memory().available
 
-    def logits(config: PreTrainedConfig, name: str | None, **options: Any) -> Tensor:
-        loader = model_class(config) if config.model_type == "gpt2b" else MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    def logits(config: Any, name: str | None, **options: Any) -> Tensor:
+        loader: Any = model_class(config) if config.model_type == "gpt2b" else MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         widened = in_float32 and getattr(config, "quantization_config", None)  # such a model cannot be cast later
         model = loader.from_pretrained(name, config=config, dtype=torch.float32 if widened else dtype, **options)
         with torch.no_grad():

@@ -48,7 +48,7 @@ def write_gguf(model: LazyModel, vocabulary: Vocabulary, path: Path, precision: 
     config = _expressible(model.config, family)
     weights = _gguf_tensors(model, config, family)
     # The header lists every tensor's shape, so the same steps first run on tensors without data.
-    empty = {name: partial(torch.empty, shape, device="meta") for name, shape in stored_shapes(config).items()}
+    empty: Weights = {name: partial(torch.empty, shape, device="meta") for name, shape in stored_shapes(config).items()}
     shapes = {name: read().shape for name, read in _gguf_tensors(LazyModel(config, empty), config, family).items()}
     main = _FORMATS.get(precision, Format.F32)
     formats = {name: _format(name, shape, main, "output.weight" not in shapes) for name, shape in shapes.items()}

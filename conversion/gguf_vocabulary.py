@@ -110,7 +110,9 @@ def _describe(step: dict[str, Any] | None) -> list[str]:
         case None:
             return []
         case {"type": "Sequence"}:
-            return [name for part in step.get("normalizers", step.get("pretokenizers")) for name in _describe(part)]
+            return [
+                name for part in step.get("normalizers") or step.get("pretokenizers", []) for name in _describe(part)
+            ]
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return ["ByteLevel with GPT-2's pattern" if step["use_regex"] else "ByteLevel"]
         case {"type": "Digits", "individual_digits": True}:

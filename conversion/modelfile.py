@@ -17,7 +17,7 @@ def modelfile(file_name: str, vocabulary: Vocabulary, generation: Mapping[str, A
     lines = [f"FROM ./{file_name}"]
     if template := _go_template(vocabulary):
         lines.append(f'TEMPLATE """{template}"""')
-    stops = [vocabulary.tokenizer.decode([index]) for index in vocabulary.stop_ids]
+    stops = [str(vocabulary.tokenizer.decode([index])) for index in vocabulary.stop_ids]
     # A Modelfile has no escapes. A stop token that cannot be quoted still works through the GGUF file.
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if re.fullmatch(r'[^"\r\n]+', stop)]
     lines.append(f"PARAMETER repeat_penalty {float(generation.get('repetition_penalty') or 1)}")  # Ollama's is 1.1

@@ -84,7 +84,7 @@ def _open_transformers(folder: str, fields: dict[str, Any], file: Path | None) -
     fields = {name: value for name, value in fields.items() if name != "auto_map"}
     if fields["model_type"] == "mistral" and "layer_types" in fields:  # Transformers loads this as Ministral
         raise ValueError("GPT-2B cannot express this mistral model's layer_types, so it is not converted.")
-    config = AutoConfig.for_model(**fields)
+    config: Any = AutoConfig.for_model(**fields)
     notes = []
     if family := FAMILIES.get(config.model_type):
         ours = import_config(family, config)
@@ -107,7 +107,7 @@ def _check_model_type(model_type: Any) -> None:
 def _open_bare(file: Path, num_heads: int | None) -> Source:
     checkpoint = Checkpoint([file])
     model, layout = import_bare(checkpoint, num_heads)
-    if has_tokenizer(str(file.parent)):
+    if file.with_name("tokenizer_config.json").is_file() and has_tokenizer(str(file.parent)):
         return Source(model, layout, checkpoint, tokenizer=str(file.parent))
     if has_gpt2_vocabulary(model.config.vocab_size) and has_tokenizer(_GPT2_TOKENIZER):
         return Source(model, layout, checkpoint, tokenizer=_GPT2_TOKENIZER)

@@ -116,7 +116,7 @@ def _edited(model: LazyModel, config: GPT2BConfig, weights: Weights, note: str) 
     return replace(model, config=config, weights=weights, steps=[*model.steps, {"event": "edited", "note": note}])
 
 
-def _operate(model: PreTrainedModel, operation: Callable[[LazyModel], LazyModel]) -> PreTrainedModel:
+def _operate(model: Any, operation: Callable[[LazyModel], LazyModel]) -> PreTrainedModel:
     """Apply an operation on checkpoints to a live model, which is left as it is."""
     tensors = stored_tensors(model)
     is_plain = model.config.model_type == "gpt2b" and tensors.keys() == stored_shapes(model.config).keys()

@@ -43,7 +43,7 @@ def write_weights(weights: Weights, folder: Path, dtype: torch.dtype, quantize: 
     if len(shards) == 1:
         (folder / "0.shard").rename(folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(shards):
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
         (folder / f"{index}.shard").rename(folder / file)

@@ -27,9 +27,9 @@ def convert(
     """Convert a checkpoint to or from GPT-2B, quantize it, or change its shape."""
     from dataclasses import asdict
 
-    from modeling_gpt2b import conversion
+    from modeling_gpt2b.conversion import convert as convert_checkpoint
 
-    result = conversion.convert(
+    result = convert_checkpoint(
         source,
         destination,
         to=to,

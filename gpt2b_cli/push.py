@@ -15,7 +15,7 @@ def push(
     """Check a model and upload it to the Hub. Log in first with `hf auth login`, or set HF_TOKEN."""
     from dataclasses import asdict
 
-    from modeling_gpt2b import hub_card
+    from modeling_gpt2b.hub_card import push as push_folder
 
-    result = hub_card.push(folder, repo, private=private or None, commit_message=message)
+    result = push_folder(folder, repo, private=private or None, commit_message=message)
     print_report(asdict(result) if as_json else {"url": result.url, "files": len(result.files)}, as_json)

@@ -12,6 +12,7 @@ from modeling_gpt2b.conversion.reading import Checkpoint, find_weight_files
 from modeling_gpt2b.conversion.sources import open_source
 from transformers.dynamic_module_utils import get_relative_import_files
 
+import modeling_gpt2b
 from modeling_gpt2b.folders import MODEL_FILES, weight_files
 from modeling_gpt2b.saving import code_files
 from modeling_gpt2b.uploading import upload_model
@@ -68,7 +69,8 @@ def _model_files(folder: Path) -> dict[str, Path]:
             files[index] = folder / index
         if config.get("model_type") == "gpt2b":
             files |= _code(folder, config.get("auto_map") or {})
-            if not config.get("quantization_config") and open_source(folder).checkpoint.was_wrapped:
+            is_plain = hasattr(modeling_gpt2b, (config.get("architectures") or [""])[0])  # not a user's subclass
+            if is_plain and not config.get("quantization_config") and open_source(folder).checkpoint.was_wrapped:
                 raise ValueError(f"The keys in {folder} carry a wrapper's prefix. `gpt2b convert SRC DST` strips it.")
     elif not weights and not any(name.endswith(".gguf") for name in files):
         raise FileNotFoundError(f"{folder} holds no model: it has no config.json, adapter or GGUF file.")

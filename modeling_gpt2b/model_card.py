@@ -50,7 +50,7 @@ def model_card(config: Mapping[str, Any], name: str | None, has_tokenizer: bool,
         "title": as_text(name.split("/")[-1]) if name else "GPT-2B",
         "parameters": config["provenance"].get("parameters", 0),
         "history": _history(steps),
-        "snippet": _snippet(name, auto_class, has_tokenizer, config["model_type"] == "gpt2b"),
+        "snippet": _snippet(name, auto_class, has_tokenizer, config),
     }
     try:
         body = importlib.import_module(".hub_card.card", __package__).fill_template(config, essentials)
@@ -136,9 +136,11 @@ def _sentence(step: Step) -> str:
     return "Loaded from a checkpoint that does not say how its weights came about."
 
 
-def _snippet(name: str | None, auto_class: str, has_tokenizer: bool, is_remote_code: bool) -> str:
-    trust = ", trust_remote_code=True" if is_remote_code else ""
+def _snippet(name: str | None, auto_class: str, has_tokenizer: bool, config: Mapping[str, Any]) -> str:
+    is_ours = config["model_type"] == "gpt2b"
+    trust = ", trust_remote_code=True" if is_ours and "auto_map" in config else ""
     lines = [
+        *["import modeling_gpt2b"] * (is_ours and not trust),
         f"from transformers import {auto_class}" + ", AutoTokenizer" * has_tokenizer,
         "",
         f"name = {json.dumps(name)}" if name else 'name = "."  # this folder, or its name on the Hub',

@@ -18,7 +18,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 
 from .folders import staged_folder, weight_files
 from .loading import some_of
-from .model_card import write_card
+from .model_card import logger, write_card
 from .provenance import History, Step, as_record, stored_steps
 from .uploading import upload_model
 
@@ -42,16 +42,34 @@ def code_files() -> set[Path]:
     return {modeling, *map(Path, get_relative_import_files(modeling))}
 
 
+def _add_code(staging: Path, folder: Path) -> bool:
+    """Copy the code, unless that would replace the user's own files, such as a `loss.py` in a project's folder."""
+    files = code_files()
+    clashes = [file.name for file in files if (folder / file.name).exists()]
+    if clashes and not (folder / "modeling_gpt2b.py").exists():
+        logger.warning(
+            f"{folder} has its own {some_of(clashes)}, so the model is saved without its code, and loads only after "
+            "`import modeling_gpt2b`. To share it, save it in a folder of its own."
+        )
+        for file in files:
+            (staging / file.name).unlink(missing_ok=True)  # Transformers copies remote code by itself
+        return False
+    for file in files:
+        shutil.copyfile(file, staging / file.name)
+    return True
+
+
 def complete_checkpoint(staging: Path, folder: Path, provenance: dict[str, Any]) -> None:
     """Add the code, `auto_map` and the card to the config and weights in `staging`, which is bound for `folder`."""
-    for file in code_files():
-        shutil.copyfile(file, staging / file.name)
+    has_code = _add_code(staging, folder)
     config = json.loads((staging / "config.json").read_bytes())
     # A subclass that was registered for an Auto class has just saved its own file.
     saved = {file.stem for file in staging.glob("*.py")}
     subclasses = {auto: name for auto, name in (config.get("auto_map") or {}).items() if name.split(".")[0] in saved}
     # `Trainer` turns use_cache off for training and never turns it back on.
     config |= {"auto_map": AUTO_MAP | subclasses, "provenance": provenance, "use_cache": True}
+    if not has_code:
+        del config["auto_map"]
     (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     write_card(staging, folder, config)
 
@@ -177,8 +195,7 @@ def _prepare_trainer_push(checkpoint: Path, output_dir: Path) -> None:
     """`Trainer` copies a checkpoint's config and weights to `output_dir` and uploads that, so put the rest there."""
     if checkpoint.parent.resolve() == output_dir.resolve() and re.fullmatch(r"checkpoint-\d+", checkpoint.name):
         with staged_folder(output_dir) as staging:
-            for file in checkpoint.glob("*.py"):
-                shutil.copyfile(file, staging / file.name)
+            _add_code(staging, output_dir)
             write_card(staging, output_dir, json.loads((checkpoint / "config.json").read_bytes()))
 
 

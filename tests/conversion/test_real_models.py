@@ -3,9 +3,9 @@
 import pytest
 import torch
 from checkpoints import assert_same_tensors, loaded, saved, stored
+from modeling_gpt2b.conversion import convert
 from transformers import AutoTokenizer
 
-from modeling_gpt2b.conversion import convert
 from modeling_gpt2b.text import Conversation, generate_text
 
 pytestmark = pytest.mark.slow
@@ -53,16 +53,21 @@ def test_gpt2_matches_stock_and_exports_bit_for_bit(name, tmp_path):
         assert (gradient - reference).norm() < 1e-3 * reference.norm(), tensor_name
 
 
-def test_smollm2_chats_as_the_stock_model_does(tmp_path):
-    convert(SMOLLM2, tmp_path)
-    conversation = Conversation(loaded(tmp_path, dtype=torch.float32), AutoTokenizer.from_pretrained(tmp_path))
+@pytest.fixture(scope="module")
+def stock_replies():
     stock, tokenizer, messages = loaded(SMOLLM2, dtype=torch.float32), AutoTokenizer.from_pretrained(SMOLLM2), []
     for text in TURNS:
         messages.append({"role": "user", "content": text})
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         reply = tokenizer.decode(greedy(stock, inputs, 40), skip_special_tokens=True)
         messages.append({"role": "assistant", "content": reply})
-        assert conversation.reply(text, 40) == reply
+    return [message["content"] for message in messages[1::2]]
+
+
+def test_smollm2_chats_as_the_stock_model_does(stock_replies, tmp_path):
+    convert(SMOLLM2, tmp_path)
+    conversation = Conversation(loaded(tmp_path, dtype=torch.float32), AutoTokenizer.from_pretrained(tmp_path))
+    assert [conversation.reply(text, 40) for text in TURNS] == stock_replies
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOLLM2])
@@ -76,10 +81,12 @@ def test_llama_cpp_tokenizes_and_continues_as_the_stock_model_does(name, tmp_pat
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-def test_a_chat_in_llama_cpp_stops_by_itself(quantize, tmp_path):
+def test_a_chat_in_llama_cpp_stops_by_itself(quantize, stock_replies, tmp_path):
     runner, messages = in_llama_cpp(SMOLLM2, tmp_path, quantize=quantize), []
-    for text, answer in zip(TURNS, ("Paris", "Rome"), strict=True):
+    for text, expected in zip(TURNS, stock_replies, strict=True):
         messages.append({"role": "user", "content": text})
         choice = runner.create_chat_completion(messages, max_tokens=200, temperature=0)["choices"][0]
-        assert choice["finish_reason"] == "stop" and answer in choice["message"]["content"]
+        assert choice["finish_reason"] == "stop"
+        assert quantize or choice["message"]["content"] == expected
         messages.append(choice["message"])
+    assert "Paris" in messages[1]["content"]

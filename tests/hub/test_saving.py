@@ -23,10 +23,10 @@ from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from modeling_gpt2b.conversion import convert
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 import modeling_gpt2b
-from modeling_gpt2b.conversion import convert
 from modeling_gpt2b.folders import staged_folder
 from modeling_gpt2b.model_card import model_card
 
@@ -189,3 +189,10 @@ def test_users_text_stays_text(text):
     (line,) = (token for token in MarkdownIt().parse(result.text) if token.content.startswith("Converted from"))
     assert [part.type for part in line.children] == ["text"]
     assert " ".join(f"a{text}a".split()) in line.children[0].content
+
+
+def test_a_projects_own_python_files_are_never_overwritten(tmp_path):
+    (tmp_path / "loss.py").write_text("mine")
+    assert "import modeling_gpt2b\n" in card(our_model(), tmp_path)
+    assert [file.read_text() for file in tmp_path.glob("*.py")] == ["mine"]
+    assert_same_logits(loaded(tmp_path), our_model())
