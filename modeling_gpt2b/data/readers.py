@@ -29,6 +29,7 @@ DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".zst": lambda path: pyarrow.input_stream(path, compression="zstd"),
 }
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_ONLY_SPACES = re.compile(r"\n[ \t]+(?=\n)")
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -86,7 +87,10 @@ def _read_text(blocks: Iterable[str], name: str, separator: str | None) -> Itera
             opens = closes
 
     for block in blocks:
-        *documents, held = (held + block).split(separator) if separator else [held + block]
+        held += block
+        if separator == "\n\n":
+            held = _ONLY_SPACES.sub("\n", held)
+        *documents, held = held.split(separator) if separator else [held]
         for document in documents:
             yield from take(document, closes=True)
         if len(held) > 2 * BLOCK:
@@ -151,7 +155,12 @@ def _read_table(blocks: Iterable[str], name: str, columns: Columns, delimiters: 
     if not "".join(top).strip():
         return
     header_line, delimiter, header = _find_header(top, name, columns, delimiters)
-    reader = csv.reader(itertools.chain(top[header_line:], lines), delimiter=delimiter, strict=True)
+    reader = csv.reader(
+        itertools.chain(top[header_line:], lines),
+        delimiter=delimiter if delimiter in top[header_line - 1] else "\0",  # in a lone column, commas are text
+        skipinitialspace=len(header) > 1 and all(name.startswith(" ") for name in header[1:]),
+        strict=True,
+    )
     place = Place(name, header_line + 1)
     try:
         for cells in reader:

@@ -107,6 +107,10 @@ class GPT2BTrainingArguments(TrainingArguments):
             "fp16 works with neither bf16 weights nor a sharded model. Use bf16.": (
                 self.fp16 and (self.bf16_weights or self.is_sharded or shard_over_all)
             ),
+            "Activation checkpointing, which low_memory includes, leaves nothing to compress. Drop one of them.": (
+                self.compress_activations
+                and (self.gradient_checkpointing or vars(self).get("activation_checkpointing"))
+            ),
             "ignore_data_skip would repeat data, and resuming costs nothing here. Drop it.": self.ignore_data_skip,
             "offload moves state from a GPU to the host, and this run has no GPU. Use low_memory.": (
                 self.offload and self.use_cpu

@@ -59,13 +59,15 @@ def adamw_8bit(
 
 
 @kernel
-def compress_groups(thread: int, threads: int, values: Any, codes: Any, scales: Any, groups: int, size: int) -> None:
+def compress_groups(
+    thread: int, threads: int, values: Any, codes: Any, scales: Any, groups: int, size: int, unit: float
+) -> None:
     start, stop = share(groups, thread, threads)
     for group in range(start, stop):
         peak = splat(1e-30)
         for i in range(group * size, (group + 1) * size, LANES):
             peak = maximum(magnitude(load(values + i, LANES)), peak)
-        scales[group] = largest(peak) * float32(1 / 127)
+        scales[group] = largest(peak) * unit
         inverse = splat(float32(1) / scales[group])
         for i in range(group * size, (group + 1) * size, LANES):
             store(codes + i, load(values + i, LANES) * inverse, LANES)

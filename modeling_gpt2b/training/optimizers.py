@@ -126,7 +126,7 @@ def _update(tensors: list[Tensor], step: Step, seed: int) -> None:
     weight, count = tensors[0], len(tensors[0])
     if weight.is_cuda:
         numbers = torch.tensor(step).to(weight.device, non_blocking=True)  # floats would each be compiled in
-        _compiled()(*tensors, numbers, torch.tensor(seed).to(weight.device, non_blocking=True))
+        compiled(adamw_reference)(*tensors, numbers, torch.tensor(seed).to(weight.device, non_blocking=True))
     elif weight.is_cpu and tensors[2].dtype == torch.int8 and adamw_8bit is not None:
         adamw_8bit(*tensors, count, *step, seed, RMS_OFFSET, weight.dtype == torch.bfloat16)
         torch.autograd.graph.increment_version(weight)
@@ -162,5 +162,6 @@ def adamw_reference(weight: Tensor, grad: Tensor, mean: Tensor, spread: Tensor, 
 
 
 @functools.cache
-def _compiled() -> Callable[..., None]:
-    return torch.compile(adamw_reference, dynamic=True)
+def compiled(reference: Callable[..., Any]) -> Callable[..., Any]:
+    """On a GPU, a reference becomes the kernel."""
+    return torch.compile(reference, dynamic=True)

@@ -120,7 +120,8 @@ class GPT2BTrainer(Trainer):
         self._batches_in_step += 1
         mask, ids = inputs.get("attention_mask"), inputs.get("input_ids")
         tokens = int(mask.sum()) if mask is not None and mask.ndim == 2 else 0 if ids is None else ids.numel()
-        with compressed_activations(self.model) if args.compress_activations else contextlib.nullcontext():
+        decoder = without_adapter(self.model).base_model
+        with compressed_activations(decoder) if args.compress_activations else contextlib.nullcontext():
             if stage is None:
                 loss = super().training_step(model, inputs, num_items_in_batch)
             else:

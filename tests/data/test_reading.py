@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -51,6 +52,8 @@ FILES = {
     "a.csv": table(),
     "semicolons.csv": "sep=;\n" + table(";"),
     "titled.csv": "My export,\n,\n" + table(header=("ID", " Text ")) + ",\n\n",
+    "spaced.csv": re.sub(r"(?m)^(id|\d),", r"\1, ", table()),
+    "lone-column.csv": 'text\nplain\nwith, a comma; and "quotes"\n"two\nlines"\nNA\n007\n灯塔 é\n',
     "a.tsv": table("\t"),
 }
 
@@ -89,6 +92,7 @@ def test_a_text_file_is_one_document_unless_it_is_split(tmp_path):
     path = write(tmp_path, "a.py", "one\r\n\r\n\r\n  two\r\nmore\r\n")
     assert texts(path) == ["one\n\n\n  two\nmore\n"]
     assert texts(path, split_on=r"\n\n") == ["one", "  two\nmore"]
+    assert texts(write(tmp_path, "b.txt", "one\n \t\ntwo"), split_on=r"\n\n") == ["one", "two"]
 
 
 def test_folders_and_globs_skip_hidden_and_binary_files(tmp_path):
