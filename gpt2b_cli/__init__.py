@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gpt2b_cli import chat, convert, evaluate, generate, inspect, push, train
+from gpt2b_cli import chat, convert, diagnose, evaluate, generate, inspect, push, train
 
 app = typer.Typer(
     help="Convert, train, run and publish GPT-2B models. MODEL is a folder or a Hub name.",
@@ -28,6 +28,7 @@ app.command()(convert.convert)
 app.command(context_settings=train.FREE_FLAGS)(train.train)
 app.command()(evaluate.evaluate)
 app.command(context_settings=train.FREE_FLAGS)(inspect.inspect)
+app.command()(diagnose.diagnose)
 app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(push.push)
