@@ -9,7 +9,7 @@ from .cpu_linear import NOTHING, fits, prepare
 from .cpu_pointwise import ACTIVATIONS, finish
 from .cpu_products import own_outputs
 from .cpu_runtime import kernel, share
-from .cpu_tiles import STRIP, Tile, dense_tile
+from .cpu_tiles import PAIRED_BFLOAT16, STRIP, Tile, dense_tile
 from .cpu_vectors import LANES, fields, load, scratch, splat, store
 from .kernel_inputs import Projection
 
@@ -64,7 +64,7 @@ def _through(x: Tensor, stack: Projection, chosen: Tensor, activation: str | Non
     if not fits(whole, x):
         return None
     picks, outputs, nothing = chosen.numel(), stacked // parts, NOTHING[x.dtype]
-    out, rows = x.new_empty(picks, outputs), prepare(x, 1, None, "dense")
+    out, rows = x.new_empty(picks, outputs), prepare(x, len(x), None, "paired rows" if PAIRED_BFLOAT16 else "rows")
     for part in range(parts):
         bias = nothing if whole.bias is None else whole.bias[part * outputs :]
         steps = (0, out) if part else (ACTIVATIONS[activation], nothing)

@@ -11,21 +11,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .cpu_panels import as_panels, panel_product
 from .cpu_pointwise import ACTIVATIONS, finish_rows, normalize_rows
 from .cpu_products import MAX_DENSE_ROWS, dense_product, integer_product, quantize_rows
-from .cpu_tiles import GROUP_WORDS, INTEGER_PRODUCTS, PAIRED_BFLOAT16, Tile
-from .cpu_vectors import ARM, FEATURES, LANES, REGISTERS
+from .cpu_tiles import AMD, GROUP_WORDS, INTEGER_PRODUCTS, PAIRED_BFLOAT16, Tile
+from .cpu_vectors import FEATURES, LANES, REGISTERS
 from .kernel_inputs import Norm, Projection
 from .quantization_formats import BITS, GROUP, PANEL
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Null pointers, for the arguments that a call does without.
 NOTHING = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in (*FLOAT_DTYPES, torch.int64)}
-_MATRIX_UNIT = "amx-bf16" in FEATURES
-_LIBRARY_BFLOAT16 = PAIRED_BFLOAT16 or "bf16" in FEATURES
-_ONEDNN = not ARM and torch.backends.mkldnn.is_available()
-# Weights that the library cannot multiply quickly are widened for it, this many at a time.
-_WIDENED_WEIGHTS = 2**21
+# Where PyTorch's product for many rows is the best: on matrix units, and in float32 where its library is at home.
+_LIBRARY_DTYPES = {
+    torch.float32: not AMD,
+    torch.bfloat16: bool({"amx-bf16", "bf16"} & FEATURES),
+    torch.float16: "amx-fp16" in FEATURES,
+}
 
 
 def project(
@@ -60,14 +62,17 @@ def project(
             out,
         )
         sizes = (rows, width, shape[-1])
-        if format not in prepared:
-            prepared[format] = prepare(x, rows, norm, format)
-        if format in BITS:
-            integer_product(_integer_tile(rows, format), prepared[format], weight, scales, sizes, ending)
-        elif rows <= _own_rows(x.dtype):
-            dense_product(_dense_tile(rows), prepared[format], weight, sizes, ending)
+        route = _route(projection, x, rows)
+        if route not in prepared:
+            prepared[route] = prepare(x, rows, norm, route)
+        if route in BITS:
+            integer_product(_integer_tile(rows, route), prepared[route], weight, scales, sizes, ending)
+        elif route == "library":
+            finish_rows(F.linear(prepared[route], weight), rows, shape[-1], ending)
+        elif route.endswith("panels"):
+            panel_product(prepared[route], rows, weight, ending)
         else:
-            _library_product(prepared[format].view(rows, width), weight, ending)
+            dense_product(_dense_tile(rows), prepared[route], weight, sizes, ending)
         outputs.append(out)
     return outputs
 
@@ -108,9 +113,18 @@ def fits(projection: Projection, x: Tensor) -> bool:
     return INTEGER_PRODUCTS and has_codes and _holds(scales, (panels, groups, PANEL), torch.float16)
 
 
-def _own_rows(dtype: torch.dtype) -> int:
-    """Up to how many rows our dense product beats the library's, which first copies the weights into its own order."""
-    return 16 if _MATRIX_UNIT and dtype == torch.bfloat16 else MAX_DENSE_ROWS // 2
+def _route(projection: Projection, x: Tensor, rows: int) -> str:
+    """Which product to use: an integer format, "library", or "rows" or "panels", either of them perhaps "paired"."""
+    weight = projection.weight
+    if projection.format in BITS:
+        return projection.format
+    paired = PAIRED_BFLOAT16 and weight.dtype == torch.bfloat16
+    if rows <= MAX_DENSE_ROWS:
+        return "paired rows" if paired else "rows"
+    if _LIBRARY_DTYPES.get(weight.dtype):
+        return "library"
+    whole_pairs = not (x.shape[-1] % 2 or x.storage_offset() % 2 or weight.storage_offset() % 2)
+    return "paired panels" if paired and whole_pairs else "panels"
 
 
 def _dense_tile(rows: int) -> Tile:
@@ -129,20 +143,20 @@ def _integer_tile(rows: int, format: str) -> Tile:
     return Tile(8, 16, BITS[format]) if rows <= 64 else Tile(6, 32, BITS[format])
 
 
-def prepare(x: Tensor, rows: int, norm: Norm | None, format: str) -> Tensor:
-    """The normalized rows, in the form that the product reads fastest."""
-    if format in BITS:
-        tile, width = _integer_tile(rows, format), x.shape[-1]
+def prepare(x: Tensor, rows: int, norm: Norm | None, route: str) -> Tensor:
+    """The normalized rows, in the form that a route's product reads."""
+    if route in BITS:
+        tile, width = _integer_tile(rows, route), x.shape[-1]
         codes = x.new_empty((rows + tile.rows) * -(-width // GROUP) * GROUP_WORDS, dtype=torch.int32)
         quantize_rows(tile, x, rows, width, _norm_arguments(norm, x.dtype), codes)
         return codes
-    narrow = PAIRED_BFLOAT16 and format == "dense" if rows <= _own_rows(x.dtype) else _LIBRARY_BFLOAT16
-    dtype = x.dtype if narrow and x.dtype == torch.bfloat16 else torch.float32
-    return x if norm is None and dtype == x.dtype else _normalized(x, norm, dtype)
+    dtype = x.dtype if route.startswith(("paired", "library")) else torch.float32
+    x = x if norm is None and dtype == x.dtype else _normalized(x, norm, dtype)
+    return as_panels(x) if route.endswith("panels") else x
 
 
 def _norm_arguments(norm: Norm | None, dtype: torch.dtype) -> tuple[Any, ...]:
-    nothing = NOTHING.get(dtype, NOTHING[torch.float32])
+    nothing = NOTHING[dtype]
     if norm is None:
         return nothing, nothing, 0.0, False
     return norm.weight, nothing if norm.bias is None else norm.bias, float(norm.eps), norm.centered
@@ -152,15 +166,3 @@ def _normalized(x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
     out = x.new_empty(x.shape, dtype=dtype)
     normalize_rows(x, x.numel() // x.shape[-1], x.shape[-1], _norm_arguments(norm, x.dtype), out)
     return out
-
-
-def _library_product(x: Tensor, weight: Tensor, ending: tuple[Any, ...]) -> None:
-    outputs, width = weight.shape
-    step = outputs if weight.dtype == x.dtype else max(_WIDENED_WEIGHTS // width // 64, 4) * 64
-    for column in range(0, outputs, step):
-        block = weight.detach()[column : column + step]
-        block = block if block.dtype == x.dtype else _normalized(block, None, x.dtype)
-        # PyTorch gives float32 products to MKL, which runs at under half of oneDNN's rate on AMD's CPUs.
-        onednn = _ONEDNN and x.dtype == torch.float32
-        sums = torch.ops.mkldnn._linear_pointwise(x, block, None, "none", [], "") if onednn else F.linear(x, block)
-        finish_rows(sums, len(x), len(block), column, outputs, ending)

@@ -82,10 +82,8 @@ def finish(sums: Any, count: int, column: int, place: int, ending: Any) -> None:
 
 
 @kernel
-def finish_rows(
-    thread: int, threads: int, sums: Any, rows: int, count: int, column: int, outputs: int, ending: Any
-) -> None:
-    """`finish` for a product made elsewhere: `sums` is [rows, count], and the result is [rows, outputs]."""
+def finish_rows(thread: int, threads: int, sums: Any, rows: int, outputs: int, ending: Any) -> None:
+    """`finish` for a product made elsewhere."""
     start, stop = share(rows, thread, threads)
     for row in range(start, stop):
-        finish(sums + row * count, count, column, row * outputs + column, ending)
+        finish(sums + row * outputs, outputs, 0, row * outputs, ending)

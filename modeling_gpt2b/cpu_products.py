@@ -7,7 +7,7 @@ from .cpu_runtime import helper, kernel, share
 from .cpu_tiles import GROUP_WORDS, STRIP, dense_tile, integer_tile, write_group
 from .cpu_vectors import LANES, fields, scratch, store
 
-MAX_DENSE_ROWS = 96
+MAX_DENSE_ROWS = 16
 _SUMS = MAX_DENSE_ROWS * STRIP
 
 

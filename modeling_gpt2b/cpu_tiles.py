@@ -14,6 +14,7 @@ try:
 except ImportError as error:
     raise ImportError("The CPU kernels need Numba: pip install numba") from error
 
+AMD = "sse4a" in FEATURES
 PAIRED_BFLOAT16 = LANES == 16 and "avx512bf16" in FEATURES
 INTEGER_PRODUCTS = not ARM or "dotprod" in FEATURES
 # A tile writes into rows of sums this far apart. Every tile's number of outputs divides it.
@@ -23,7 +24,7 @@ GROUP_WORDS = 10
 _WORDS, _BYTES, _HALVES = ir.VectorType(I32, LANES), ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 _LINES_AHEAD = 96
 # Weights are read once. AMD's CPUs gain from being told so; Intel's would drop the lines before they are used.
-_LOCALITY = 0 if "sse4a" in FEATURES else 2
+_LOCALITY = 0 if AMD else 2
 
 
 class Tile(NamedTuple):
@@ -48,14 +49,14 @@ def _at_most(builder: Any, value: int, limit: Any) -> Any:
     return call(builder, "llvm.smin", I64, I64(value), limit)
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: Any, address: Any, locality: int = _LOCALITY) -> None:
     call(
         builder,
         "llvm.prefetch",
         ir.VoidType(),
         builder.bitcast(address, I8.as_pointer()),
         I32(0),
-        I32(_LOCALITY),
+        I32(locality),
         I32(1),
     )
 
@@ -76,6 +77,18 @@ def _totals(builder: Any, vectors: list[Any]) -> Any:
     return vectors[0]
 
 
+def _row_starts(builder: Any, first: Any, count: int, left: Any, width: Any) -> list[Any]:
+    """The starts of `count` rows. Past the rows that are `left`, the last one stands in."""
+    last = builder.sub(left, I64(1))
+    return [_at(builder, first, builder.mul(_at_most(builder, row, last), width)) for row in range(count)]
+
+
+def _multiply_add(builder: Any, slot: Any, x: Any, y: Any) -> None:
+    name = "llvm.fma" if x.type == FLOATS else "llvm.x86.avx512bf16.dpbf16ps.512"
+    operands = (x, y, builder.load(slot)) if x.type == FLOATS else (builder.load(slot), x, y)
+    builder.store(call(builder, name, FLOATS, *operands), slot)
+
+
 @intrinsic
 def prefetch(typing: Any, pointer: Any) -> Any:
     """Start to fetch memory that will be read once. The address need not be valid."""
@@ -84,17 +97,13 @@ def prefetch(typing: Any, pointer: Any) -> Any:
 
 @intrinsic
 def dense_tile(typing: Any, tile: Any, x: Any, rows: Any, weight: Any, outputs: Any, width: Any, sums: Any) -> Any:
-    """sums[r, o] = x[r] · weight[o]. Past the `rows` and `outputs` that are left, the tile repeats the last one."""
+    """sums[r, o] = x[r] · weight[o]. `rows` and `outputs` say how many are left."""
     shape = tile.value
     paired = PAIRED_BFLOAT16 and x.stored == weight.stored == "bfloat16"
     step = 2 * LANES if paired else LANES
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
         _, x_start, rows, weight_start, outputs, width, sums = values
-
-        def starts(first: Any, count: int, left: Any) -> list[Any]:
-            last = builder.sub(left, I64(1))
-            return [_at(builder, first, builder.mul(_at_most(builder, i, last), width)) for i in range(count)]
 
         def operand(start: Any, pointer: Any, offset: Any, mask: Any) -> Any:
             kind, address = ir.VectorType(pointer.element, step), _at(builder, start, offset)
@@ -109,13 +118,10 @@ def dense_tile(typing: Any, tile: Any, x: Any, rows: Any, weight: Any, outputs: 
             for start, row_sums in zip(x_rows, partial, strict=True):
                 inputs = operand(start, x, offset, mask)
                 for w, slot in zip(weights, row_sums, strict=True):
-                    if paired:
-                        value = call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, builder.load(slot), inputs, w)
-                    else:
-                        value = call(builder, "llvm.fma", FLOATS, inputs, w, builder.load(slot))
-                    builder.store(value, slot)
+                    _multiply_add(builder, slot, inputs, w)
 
-        x_rows, weight_rows = starts(x_start, shape.rows, rows), starts(weight_start, shape.outputs, outputs)
+        x_rows = _row_starts(builder, x_start, shape.rows, rows, width)
+        weight_rows = _row_starts(builder, weight_start, shape.outputs, outputs, width)
         partial = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in weight_rows] for _ in x_rows]
         whole = builder.and_(width, I64(-step))
         next_tile = builder.mul(width, I64(shape.outputs))
@@ -135,6 +141,37 @@ def dense_tile(typing: Any, tile: Any, x: Any, rows: Any, weight: Any, outputs: 
                 _write(builder, part, _at(builder, sums, (first + row) * STRIP))
 
     return types.none(tile, x, types.int64, weight, types.int64, types.int64, sums), emit
+
+
+@intrinsic
+def panel_tile(typing: Any, tile: Any, x: Any, weight: Any, sizes: Any, ahead: Any, sums: Any) -> Any:
+    """sums[o, r] += weight[o, :depth] · x[:, r], for transposed rows [depth, tile.rows]. It prefetches `ahead`.
+
+    `sizes` is (outputs left, depth, words in a row of weights). With 16 `bits`, each word of both holds a pair of bfloat16.
+    """
+    shape = tile.value
+    kind = _BFLOATS if shape.bits == 16 else FLOATS
+
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        _, x, weight, sizes, ahead, sums = values
+        outputs, depth, width = cgutils.unpack_tuple(builder, sizes)
+        rows = range(0, shape.rows, LANES)
+        starts = _row_starts(builder, weight, shape.outputs, outputs, width)
+        totals = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in rows] for _ in starts]
+        with cgutils.for_range(builder, depth) as loop:
+            _prefetch(builder, _at(builder, ahead, loop.index), locality=2)
+            line = _at(builder, x, builder.mul(loop.index, I64(shape.rows)))
+            inputs = [builder.bitcast(read(builder, _at(builder, line, row), FLOATS), kind) for row in rows]
+            for start, slots in zip(starts, totals, strict=True):
+                factor = builder.bitcast(repeat(builder, builder.load(_at(builder, start, loop.index))), kind)
+                for value, slot in zip(inputs, slots, strict=True):
+                    _multiply_add(builder, slot, factor, value)
+        for output, slots in enumerate(totals):
+            for row, slot in zip(rows, slots, strict=True):
+                target = _at(builder, sums, output * shape.rows + row)
+                _write(builder, builder.fadd(builder.load(slot), read(builder, target, FLOATS)), target)
+
+    return types.none(tile, x, weight, types.UniTuple(types.int64, 3), ahead, sums), emit
 
 
 def _quad(builder: Any, words: Any, bits: int, index: int) -> Any:

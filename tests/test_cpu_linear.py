@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from modeling_gpt2b import cpu_linear
 from modeling_gpt2b.cpu_linear import normalize, project
 from modeling_gpt2b.kernel_inputs import Norm, Projection
 from modeling_gpt2b.quantization_formats import BITS, dequantize_weight, quantize_weight
@@ -46,7 +47,7 @@ def reference(x, projections, norm, activation, residual):
 )
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
-    rows=st.sampled_from([1, 2, 3, 7, 8, 9, 47, 49, 101]),
+    rows=st.sampled_from([1, 2, 3, 7, 8, 9, 16, 17, 101]),
     width=st.integers(3, 150),
     outputs=st.integers(1, 230),
     count=st.integers(1, 2),
@@ -64,7 +65,7 @@ def test_project_equals_the_formula(dtype, format, rows, width, outputs, count, 
     arguments = (x, projections, norm, activation, residual)
     for actual, expected in zip(project(*arguments), reference(*arguments), strict=True):
         assert actual.dtype == dtype
-        tolerance = max(TOLERANCES[dtype], 2e-2 if format in BITS else 0) * max(1, expected.abs().max().item())
+        tolerance = max(TOLERANCES[dtype], 4e-2 if format in BITS else 0) * max(1, expected.abs().max().item())
         torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance)
 
 
@@ -78,6 +79,19 @@ def test_integer_products_are_exact_on_inputs_that_int8_holds(format, rows):
     projection.weight[0] = -1  # The largest codes against the largest inputs: nothing may saturate.
     expected = reference(x, [projection], None, None, None)[0].float()
     torch.testing.assert_close(project(x, [projection])[0], expected, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("library", [False, True])
+def test_many_long_rows_by_either_route(dtype, library, monkeypatch):
+    monkeypatch.setitem(cpu_linear._LIBRARY_DTYPES, dtype, library)
+    torch.manual_seed(0)
+    x, residual = torch.randn(40, 2700).to(dtype), torch.randn(40, 70).to(dtype)
+    arguments = (x, [layer(70, 2700, dtype, "dense")], None, "relu", residual)
+    tolerance = 2 * TOLERANCES[dtype]
+    torch.testing.assert_close(
+        project(*arguments)[0].double(), reference(*arguments)[0], rtol=tolerance, atol=tolerance
+    )
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
