@@ -43,7 +43,8 @@ class GPT2BBlock(GradientCheckpointingLayer):
         if self.training and self.survival_prob < 1 and cache is None:
             if torch.rand((), device="cpu") >= self.survival_prob:
                 # Zero gradients, not none: distributed training waits for every parameter.
-                return hidden_states + sum(parameter.flatten()[:0].sum() for parameter in self.parameters())
+                shards = (part.to_local() if hasattr(part, "to_local") else part for part in self.parameters())
+                return hidden_states + sum(shard.flatten()[:0].sum() for shard in shards)
             scale /= self.survival_prob
         transform = GPT2BBlock.transform
         if hidden_states.is_cuda and self.training and cache is None:

@@ -4,6 +4,7 @@ It uses Transformers' logits processors, stopping criteria, streamers and caches
 the stock loop does, and hands over to that loop whatever it does not cover.
 """
 
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +16,7 @@ from transformers.generation import GenerateDecoderOnlyOutput
 
 from .cache import let_grow, static_capacity
 from .checks import past_context
-from .gpu_decoding import GraphedSteps, can_graph
+from .gpu_decoding import GraphedSteps, can_graph, capturing
 from .versions import CACHE_NAME, cache_field
 
 try:
@@ -32,6 +33,12 @@ else:
     Base = GenerationMixin
 
 _COVERED_INPUTS = {CACHE_NAME, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
+
+
+def _draw(scores: Tensor) -> Tensor:
+    # A GPU's generator cannot be used while another thread captures a graph.
+    with capturing if scores.is_cuda else nullcontext():
+        return scores.softmax(dim=-1).multinomial(1)[:, 0]
 
 
 class Steps:
@@ -129,7 +136,7 @@ class DecodingMixin(Base):
             scores = logits_processor(ids, logits)
             if all_scores is not None:
                 all_scores += (scores,)
-            tokens = scores.softmax(dim=-1).multinomial(1)[:, 0] if config.do_sample else scores.argmax(dim=-1)
+            tokens = _draw(scores) if config.do_sample else scores.argmax(dim=-1)
             if pads:
                 tokens = torch.where(unfinished, tokens, config._pad_token_tensor)
             ids = torch.cat((ids, tokens[:, None]), dim=1)

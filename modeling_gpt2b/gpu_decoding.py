@@ -19,7 +19,7 @@ _ROOM = 1024  # slots set aside beyond the prompt, at least; a longer text is ca
 _KEPT_BYTES = 2**30  # a graph with a larger cache is freed when `generate()` returns
 
 _idle: "weakref.WeakKeyDictionary[nn.Module, _Graph]" = weakref.WeakKeyDictionary()
-_capturing = threading.Lock()
+capturing = threading.Lock()
 
 
 def can_graph(
@@ -72,7 +72,7 @@ class _Graph:
             return logits
 
         self.graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.device(like.device):
+        with capturing, torch.cuda.device(like.device):
             caller, side = torch.cuda.current_stream(), _capture_stream(like.device)
             side.wait_stream(caller)
             with torch.cuda.stream(side):

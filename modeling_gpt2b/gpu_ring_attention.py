@@ -76,9 +76,9 @@ def _store_and_attend(
     query = _load_head(inputs[0] + row * row_strides[0] + head * HEAD, cos, sin, row, dims, HEAD, HALF)
     key = _load_head(inputs[1] + row * row_strides[1] + head // GROUP * HEAD, cos, sin, row, dims, HEAD, HALF)
     value = _load_head(inputs[2] + row * row_strides[2] + head // GROUP * HEAD, cos, sin, row, dims, HEAD, 0)
-    stores = (dims < HEAD) & (split == 0) & (head % GROUP == 0)
-    tl.store(keys + ring + here * HEAD, key, mask=stores)
-    tl.store(values + ring + here * HEAD, value, mask=stores)
+    if split + head % GROUP == 0:
+        tl.store(keys + ring + here * HEAD, key, mask=dims < HEAD)
+        tl.store(values + ring + here * HEAD, value, mask=dims < HEAD)
 
     query = query.to(tl.float32) * scale
     peak = tl.sum(query * key)

@@ -136,7 +136,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
-def assert_near(actual, expected, dtype=torch.float32, name=""):
+def assert_near(actual, expected, dtype=torch.float32, name="", slack=1):
     """Compare with a float32 result from the CPU, by the size of the error beside the size of the result."""
     error = (actual.detach().cpu().float() - expected).norm() / expected.norm().clamp(min=1e-3)
-    assert actual.shape == expected.shape and error < TOLERANCE[dtype], f"{name} is off by {error:.2g}"
+    assert actual.shape == expected.shape and error < slack * TOLERANCE[dtype], f"{name} is off by {error:.2g}"
