@@ -65,6 +65,7 @@ def main() -> None:
         source, output = str(Path(folder, "source")), str(Path(folder, "output"))
         measure([sys.executable, "-c", MAKE_SOURCE, arguments.preset, source])
         for case in arguments.cases:
+            os.sync()  # or this case would wait for the last one's writes
             if case == "stock":
                 seconds, peak = measure([sys.executable, "-c", STOCK, source, output])
             else:

@@ -1,6 +1,7 @@
 """Export to GGUF, for llama.cpp and Ollama, by way of the family that has the model's architecture."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from tqdm.auto import tqdm
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from modeling_gpt2b import GPT2BConfig
+from modeling_gpt2b.huge_pages import allocate
 
 from .configs import export_config
 from .families import FAMILIES
@@ -39,7 +41,7 @@ _FORMATS: dict[str | torch.dtype, Format] = {
 }
 _FLOAT_TYPES = {Format.F32: torch.float32, Format.F16: torch.float16, Format.BF16: torch.bfloat16}
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 128
 
 
 def write_gguf(model: LazyModel, vocabulary: Vocabulary, path: Path, precision: str | torch.dtype) -> list[str]:
@@ -154,9 +156,12 @@ def _format(name: str, shape: torch.Size, main: Format, is_tied: bool) -> Format
 
 def _encoded(tensor: Tensor, format: Format, name: str) -> np.ndarray:
     if format in _FLOAT_TYPES:
-        return finite(tensor.to(_FLOAT_TYPES[format]).contiguous(), name).view(torch.uint8).numpy()
+        return finite(allocate(tensor.shape, _FLOAT_TYPES[format]).copy_(tensor), name).view(torch.uint8).numpy()
     chunks = finite(tensor, name).flatten(0, -2).split(_ROWS_AT_ONCE)
-    return np.concatenate([gguf.quantize(rows.float().contiguous().numpy(), format) for rows in chunks])
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return np.concatenate(
+            list(pool.map(lambda rows: gguf.quantize(rows.float().contiguous().numpy(), format), chunks))
+        )
 
 
 def _write_shape(writer: gguf.GGUFWriter, config: GPT2BConfig) -> None:

@@ -90,7 +90,7 @@ def convert(
     if to != "gpt2b" and model_class(model.config).__name__ != "GPT2BForCausalLM":
         raise ValueError(f"Only language models can be exported, and this is a {model_class(model.config).__name__}.")
 
-    stored_as = _float_type(dtype or next(iter(opened.model.weights.values()))().dtype)
+    stored_as = _float_type(dtype or model.config.dtype)
     text = fitting_tokenizer(tokenizer or opened.tokenizer, model.config, is_given=tokenizer is not None)
     if text is not None and context is not None:
         text.model_max_length = context
@@ -108,7 +108,7 @@ def convert(
             _write_gguf(opened, model, text, staging, quantize or stored_as, result, is_file)
         return result
     with output_folder(folder, overwrite) as staging:
-        _write_transformers(opened, model, text, staging, stored_as, quantize, result)
+        _write_transformers(opened, model, text, staging, stored_as if dtype else None, quantize, result)
         copy_legal_files(opened, staging, folder)
         if verify and opened.config is not None:
             must_agree = context is None and key_value_heads is None and quantize is None
@@ -137,7 +137,7 @@ def _check_options(
         raise ValueError("--experts-per-token needs --experts.")
 
 
-def _float_type(dtype: str | torch.dtype) -> torch.dtype:
+def _float_type(dtype: str | torch.dtype | None) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
     if name not in ("float32", "bfloat16", "float16", "float64"):
         raise ValueError(f"The dtype is {name}, but it must be float32, bfloat16 or float16.")
@@ -149,7 +149,7 @@ def _write_transformers(
     model: LazyModel,
     tokenizer: PreTrainedTokenizerBase | None,
     staging: Path,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     quantize: str | None,
     result: Conversion,
 ) -> None:
@@ -160,7 +160,7 @@ def _write_transformers(
             result.notes.append(f"Training-only settings that {family.name} lacks: {', '.join(left_out)}.")
     else:
         config, weights = with_fields(model.config, architectures=[model_class(model.config).__name__]), model.weights
-    config.dtype = dtype
+    config.dtype = dtype or model.config.dtype
     steps = model.steps
     if quantize:
         config.quantization_config = GPT2BQuantizationConfig(quantize)

@@ -16,7 +16,7 @@ from modeling_gpt2b.provenance import Step, stored_steps
 from .bare import has_gpt2_vocabulary, import_bare
 from .configs import import_config, left_out_of_import
 from .families import FAMILIES
-from .lazy import LazyModel
+from .lazy import LazyModel, with_fields
 from .reading import Checkpoint, fetch, find_weight_files
 from .tensors import import_tensors
 
@@ -57,7 +57,9 @@ def open_source(source: str | os.PathLike[str], num_heads: int | None = None) ->
         # A local path says something about its owner, and the card is meant to be published.
         name = path.resolve().name if path.exists() else folder
         steps = [{"event": "converted", "source": name, "layout": opened.layout, **_credit(opened.folder)}]
-    return replace(opened, model=replace(opened.model, steps=steps))
+    # The first tensor is the embedding. A config's own word on the dtype is often wrong.
+    config = with_fields(opened.model.config, dtype=next(iter(opened.model.weights.values()))().dtype)
+    return replace(opened, model=replace(opened.model, config=config, steps=steps))
 
 
 def _config_fields(folder: str) -> dict[str, Any]:

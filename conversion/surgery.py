@@ -72,7 +72,7 @@ def with_experts(model: LazyModel, experts: int, per_token: int = 2) -> LazyMode
         elif name in model.weights:
             weights[name] = model.weights[name]
         else:
-            weights[name] = partial(_router, shape, config.initializer_range, seed)
+            weights[name] = partial(_router, shape, config, seed)
     return _edited(model, config, weights, f"Each MLP copied into {experts} experts, with a new router.")
 
 
@@ -101,9 +101,11 @@ def _copies(parts: list[LazyTensor], shape: torch.Size) -> Tensor:
     return torch.cat([read() for read in parts]).expand(shape).contiguous()
 
 
-def _router(shape: torch.Size, deviation: float, seed: int) -> Tensor:
+def _router(shape: torch.Size, config: Any, seed: int) -> Tensor:
     # Random, because a router of zeros would send every token to the same experts.
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * deviation
+    return (
+        torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=config.dtype) * config.initializer_range
+    )
 
 
 def _changed(weights: Weights, pattern: str, change: Callable[..., Tensor], *arguments: Any) -> Weights:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -59,9 +60,10 @@ def import_tensors(
 def export_tensors(model: LazyModel, config: GPT2BConfig, family: Family) -> Weights:
     """Their tensors. `config` is the model's own, plus any biases that the family insists on: those become zeros."""
     shapes = stored_shapes(config)
+    zeros = partial(torch.zeros, dtype=cast(torch.dtype, model.config.dtype))
     weights: Weights = {}
     for theirs, module, parts in _pairs(shapes, family.modules):
-        reads = [model.weights.get(part) or partial(torch.zeros, shapes[part]) for part in parts]
+        reads = [model.weights.get(part) or partial(zeros, shapes[part]) for part in parts]
         weights[theirs] = partial(_joined, module, reads, config.num_attention_heads)
     return family.after_export(weights, config)
 

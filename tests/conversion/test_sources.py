@@ -265,3 +265,10 @@ def test_quantizing_while_converting_equals_quantizing_while_loading(source, for
     assert_same_logits(loaded(tmp_path / "small"), expected, tolerance=0)
     for folder in ("small", "saved"):
         assert f"{loaded(source).num_parameters():,} parameters" in (tmp_path / folder / "README.md").read_text()
+
+
+def test_tensors_of_mixed_types_keep_them(source, tmp_path):
+    edit_tensors(source, {name: tensor.bfloat16() for name, tensor in stored(source).items() if tensor.ndim == 2})
+    convert(source, tmp_path / "ours")
+    convert(tmp_path / "ours", tmp_path / "back", to="gpt2")
+    assert_same_tensors(stored(tmp_path / "back"), stored(source))

@@ -22,7 +22,7 @@ CODE = {file.name for file in code_files()}
 
 WITHOUT_THE_PACKAGE = """
 import re, sys
-sys.modules["modeling_gpt2b"] = None  # importing it now fails
+sys.modules.update(dict.fromkeys(["modeling_gpt2b", *sys.argv[1:]]))  # importing these now fails
 import torch, transformers
 from huggingface_hub import ModelCard
 
@@ -42,12 +42,15 @@ torch.testing.assert_close(again(ids).logits + 0, model(ids).logits + 0)
 """
 
 
-def test_a_pushed_model_loads_trains_and_pushes_again_without_the_package(hub, tmp_path):
+@pytest.mark.parametrize("absent", [["numba", "llvmlite"], pytest.param([], marks=pytest.mark.slow)])
+def test_a_pushed_model_loads_trains_and_pushes_again_without_the_package(hub, absent, tmp_path):
     model = untrained_model()
     small_tokenizer().push_to_hub("me/model")
     model.push_to_hub("me/model")
     torch.save((IDS, model(IDS).logits.detach() + 0), tmp_path / "expected.pt")
-    run = subprocess.run([sys.executable, "-c", WITHOUT_THE_PACKAGE], cwd=tmp_path, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-c", WITHOUT_THE_PACKAGE, *absent], cwd=tmp_path, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr[-3000:]
     assert "Once upon a time" in run.stdout
 
