@@ -154,7 +154,7 @@ class GPT2BConfig(PreTrainedConfig):
         return int(self.head_dim * self.rope_parameters.get("partial_rotary_factor", 1.0))
 
     def _tensor_parallel_plan(self) -> dict[str, str]:
-        """How a block is split. Experts stay whole, and so do heads that each have their own score bias."""
+        """How the decoder is split. Experts stay whole, and so do heads that each have their own score bias."""
         plan = {}
         if self.position_embedding_type not in ("alibi", "relative"):
             plan |= {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {"self_attn.o_proj": "rowwise"}
@@ -162,7 +162,7 @@ class GPT2BConfig(PreTrainedConfig):
         if self.num_experts is None:
             plan |= {"mlp.up_proj": "colwise", "mlp.down_proj": "rowwise"}
             plan |= {"mlp.gate_proj": "colwise"} if self.gated_mlp else {}
-        return {f"layers.*.{name}": style for name, style in plan.items()}
+        return {"embed_tokens": "embedding_rowwise"} | {f"layers.*.{name}": style for name, style in plan.items()}
 
     def _require(self, name: str, holds: bool, allowed: str) -> None:
         if not holds:

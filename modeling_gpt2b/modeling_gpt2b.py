@@ -16,7 +16,7 @@ from .checks import check_encoder_states, check_positions, check_shapes, check_t
 from .configuration_gpt2b import GPT2BConfig
 from .decoding import DecodingMixin
 from .gpu_attention import check_flash_attention, plan_attention
-from .initialization import initialize
+from .initialization import initialize, undrawn
 from .layout import Layout, read_layout, real_tokens, with_real_start
 from .loading import LoadingMixin
 from .loss import IGNORED, fused_head_and_loss, language_model_targets, per_target, summed_loss
@@ -73,7 +73,7 @@ class GPT2BModel(GPT2BPreTrainedModel):
     def __init__(self, config: GPT2BConfig) -> None:
         super().__init__(config)
         width, scheme = config.hidden_size, config.position_embedding_type
-        self.embed_tokens = nn.Embedding(config.vocab_size, width)
+        self.embed_tokens = undrawn(nn.Embedding, config.vocab_size, width)
         self.embed_positions: nn.Module | None = None
         if scheme == "learned":
             self.embed_positions = nn.Embedding(config.max_position_embeddings, width)
@@ -108,6 +108,8 @@ class GPT2BModel(GPT2BPreTrainedModel):
     ) -> GPT2BModelOutput:
         """Zeros in `attention_mask` are padding, on either side. A restart in `position_ids` begins a new document."""
         config = self.config
+        custom = attention_mask if isinstance(attention_mask, dict) else {}  # Transformers' own, by kind of layer
+        attention_mask = None if custom else attention_mask
         check_shapes(config, input_ids, inputs_embeds, attention_mask, position_ids, kwargs)
         cache = self._choose_cache(take_cache(past_key_values, kwargs), use_cache, encoder_hidden_states is not None)
         if input_ids is not None:
@@ -120,11 +122,13 @@ class GPT2BModel(GPT2BPreTrainedModel):
             check_encoder_states(config, encoder_hidden_states, len(inputs_embeds))
             cross_mask = cross_attention_mask(inputs_embeds, encoder_hidden_states, encoder_attention_mask)
             attention_mask = with_real_start(attention_mask) if position_ids is None else attention_mask
-        layout = read_layout(inputs_embeds, attention_mask, position_ids, cache, config.is_causal)
+        if attention_mask is not None and attention_mask.ndim == 4:
+            custom = dict.fromkeys(config.layer_types, attention_mask)
+        layout = read_layout(inputs_embeds, attention_mask, position_ids, cache, config)
         position_ids = layout.position_ids if position_ids is None else position_ids
         hidden = self._add_positions(inputs_embeds, position_ids)
         rotation = None if self.rotary_emb is None else self.rotary_emb(position_ids)
-        masks = self._masks(hidden, layout, attention_mask, cache)
+        masks = self._masks(hidden, layout, custom, cache)
 
         wants_attentions = config.output_attentions if output_attentions is None else output_attentions
         wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
@@ -178,7 +182,7 @@ class GPT2BModel(GPT2BPreTrainedModel):
         return drop(self.dropout, embeds)
 
     def _masks(
-        self, hidden: Tensor, layout: Layout, attention_mask: Tensor | None, cache: Cache | None
+        self, hidden: Tensor, layout: Layout, custom: dict[str, Tensor], cache: Cache | None
     ) -> dict[str, Mask]:
         """One mask for each kind of layer."""
         config, bias = self.config, None
@@ -186,11 +190,10 @@ class GPT2BModel(GPT2BPreTrainedModel):
             bias = alibi_bias(config.num_attention_heads, hidden.device)
         elif self.relative_bias is not None:
             bias = relative_bias(self.relative_bias, config.is_causal, hidden.device)
-        custom = attention_mask if attention_mask is not None and attention_mask.ndim == 4 else None
         masks = {}
         for kind in dict.fromkeys(config.layer_types):
             layer = config.layer_types.index(kind)
-            masks[kind] = self_attention_mask(Pattern.of(config, kind), layout, bias, custom, cache, layer)
+            masks[kind] = self_attention_mask(Pattern.of(config, kind), layout, bias, custom.get(kind), cache, layer)
             plan_attention(masks[kind], config, hidden, compute_dtype(hidden), self.training)
         return masks
 
@@ -199,6 +202,8 @@ class GPT2BForCausalLM(GPT2BPreTrainedModel, DecodingMixin, GenerationMixin):
     """The decoder with its language-model head."""
 
     _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}
+    _tp_plan = {"lm_head": "colwise_gather_output"}
+    _fsdp_plan = {"lm_head": "keep_full_weight"}
 
     def __init__(self, config: GPT2BConfig) -> None:
         if not config.is_causal:
@@ -208,7 +213,7 @@ class GPT2BForCausalLM(GPT2BPreTrainedModel, DecodingMixin, GenerationMixin):
             )
         super().__init__(config)
         self.model = GPT2BModel(config)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.lm_head = undrawn(nn.Linear, config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
     @can_return_tuple
@@ -222,7 +227,6 @@ class GPT2BForCausalLM(GPT2BPreTrainedModel, DecodingMixin, GenerationMixin):
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
-        shift_labels: Tensor | None = None,
         encoder_hidden_states: Tensor | None = None,
         encoder_attention_mask: Tensor | None = None,
         output_router_logits: bool | None = None,
@@ -230,6 +234,8 @@ class GPT2BForCausalLM(GPT2BPreTrainedModel, DecodingMixin, GenerationMixin):
     ) -> GPT2BCausalLMOutput:
         """`labels` line up with the input and are shifted here. `shift_labels` are already each position's target."""
         total, ignore_index = kwargs.pop("num_items_in_batch", None), kwargs.pop("ignore_index", IGNORED)
+        # Not in the signature, where `Trainer` would take it for a second label and stop evaluating.
+        shift_labels = kwargs.pop("shift_labels", None)
         scores = labels is not None or shift_labels is not None
         balances = self.config.num_experts is not None and scores and self.training
         outputs = self.model(

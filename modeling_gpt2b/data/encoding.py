@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from tokenizers import Encoding, Tokenizer
@@ -13,6 +14,12 @@ from .options import DataError, Tally
 
 UNSCORED = 1 << 31  # set on the id of a token that is context only
 BATCH_CHARACTERS = 1 << 20
+
+
+class _Batch(NamedTuple):
+    examples: list[Example]
+    texts: list[str]
+    answers: list[list[tuple[int, int]]]  # of each chat, as ranges of characters
 
 
 class Tokens(NamedTuple):
@@ -41,45 +48,50 @@ class Encoder:
         self._bos = probe.ids[: sum(itertools.takewhile(bool, probe.special_tokens_mask))]
 
     def encode(self, examples: Iterable[Example], tally: Tally) -> Iterator[Tokens]:
-        batch: list[tuple[Example, list[tuple[int, int]]]] = []
-        texts: list[str] = []
-        size = 0
+        """The tokenizer works on one batch while Python finishes the one before it and reads the next."""
+        with ThreadPoolExecutor(1) as pool:
+            started: list[tuple[_Batch, Future[list[Encoding]]]] = []
+            for batch in self._batches(examples, tally):
+                encode = self._backend.encode_batch if batch.answers else self._backend.encode_batch_fast  # no offsets
+                started.append((batch, pool.submit(encode, batch.texts, add_special_tokens=False)))
+                if len(started) > 1:
+                    yield from self._finish(*started.pop(0), tally)
+            yield from self._finish(*started.pop(), tally)
+
+    def _batches(self, examples: Iterable[Example], tally: Tally) -> Iterator[_Batch]:
+        batch, size = _Batch([], [], []), 0
         for example in examples:
-            spans: list[tuple[int, int]] = []
             if isinstance(example, Text):
                 if example.opens and example.closes and not example.text.strip():
                     tally.skip("empty", example.place)
                     continue
-                texts.append(example.text)
+                batch.texts.append(example.text)
             elif not (example.completion.strip() if isinstance(example, Pair) else example.answers):
                 tally.skip("no answer to score", example.place)
                 continue
             elif isinstance(example, Pair):  # apart, because a prompt is tokenized alone when the model is used
-                texts += [example.prompt, example.completion]
+                batch.texts.extend((example.prompt, example.completion))
                 size += len(example.prompt)
             else:
                 text, spans = render_chat(example, self.tokenizer)
-                texts.append(text)
-            batch.append((example, spans))
-            size += len(texts[-1])
+                batch.texts.append(text)
+                batch.answers.append(spans)
+            batch.examples.append(example)
+            size += len(batch.texts[-1])
             if size >= BATCH_CHARACTERS:
-                yield from self._encode_batch(batch, texts, tally)
-                batch, texts, size = [], [], 0
-        yield from self._encode_batch(batch, texts, tally)
+                yield batch
+                batch, size = _Batch([], [], []), 0
+        yield batch
 
-    def _encode_batch(
-        self, batch: list[tuple[Example, list[tuple[int, int]]]], texts: list[str], tally: Tally
-    ) -> Iterator[Tokens]:
-        needs_offsets = any(spans for _, spans in batch)
-        encode = self._backend.encode_batch if needs_offsets else self._backend.encode_batch_fast
-        encoded = iter(encode(texts, add_special_tokens=False))
-        for example, spans in batch:
+    def _finish(self, batch: _Batch, encodings: Future[list[Encoding]], tally: Tally) -> Iterator[Tokens]:
+        encoded, answers = iter(encodings.result()), iter(batch.answers)
+        for example in batch.examples:
             encoding = next(encoded)
             if isinstance(example, Text):
                 yield self._text(example, encoding.ids, tally)
                 continue
             if isinstance(example, Chat):
-                ids = _mark_context(encoding, spans)
+                ids = _mark_context(encoding, next(answers))
             else:
                 ids = [token | UNSCORED for token in self._bos + encoding.ids] + next(encoded).ids
             if ids[-1:] != [self._eos]:

@@ -82,7 +82,7 @@ class PackedDataset(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         index = range(len(self))[index]
-        part = self._offsets.searchsorted(index, "right") - 1
+        part = int(self._offsets.searchsorted(index, "right")) - 1
         corpus, windows = self.parts[part]
         return read_window(corpus, *windows[index - self._offsets[part]])
 
@@ -120,9 +120,13 @@ def read_window(corpus: Corpus, start: int, end: int) -> dict[str, torch.Tensor]
 
 @dataclass
 class WindowCollator:
-    """Pads to the longest window, or to `length`. The padding is one more document, with nothing to score."""
+    """Pads to the longest window, or to `length`. The padding is one more document, with nothing to score.
+
+    Only a mixture of experts needs `mask_padding`, to keep the padding out of its balance loss.
+    """
 
     length: int | None = None
+    mask_padding: bool = False
 
     def __call__(self, windows: Sequence[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         shape = len(windows), self.length or max(len(window["input_ids"]) for window in windows)
@@ -136,4 +140,7 @@ class WindowCollator:
             batch["position_ids"][row, used:] = torch.arange(shape[1] - used)
             for name, values in batch.items():
                 values[row, :used] = window[name]
+        if self.mask_padding:
+            lengths = torch.tensor([len(window["input_ids"]) for window in windows])
+            batch["attention_mask"] = (torch.arange(shape[1]) < lengths[:, None]).long()
         return batch

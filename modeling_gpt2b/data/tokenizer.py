@@ -32,12 +32,12 @@ def train_tokenizer(sources: Sequence[Source], vocab_size: int) -> PreTrainedTok
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
     )
-    samples = (_sample(source, SAMPLE_CHARACTERS // len(sources)) for source in sources)
+    samples = (sample_text(source, SAMPLE_CHARACTERS // len(sources)) for source in sources)
     backend.train_from_iterator(itertools.chain.from_iterable(samples), trainer)
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=END_OF_TEXT, eos_token=END_OF_TEXT)
 
 
-def _sample(source: Source, characters: int) -> Iterator[str]:
+def sample_text(source: Source, characters: int) -> Iterator[str]:
     for example in source.examples(Tally()):
         if isinstance(example, Text):
             texts = [example.text]

@@ -12,7 +12,7 @@ from transformers.utils.logging import tqdm
 
 from ..configuration_gpt2b import GPT2BConfig
 from ..data import Source
-from ..data.tokenizer import _sample
+from ..data.tokenizer import sample_text
 from ..modeling_gpt2b import GPT2BForCausalLM, GPT2BModel
 from ..pretrained import load_model, load_tokenizer
 from .examination import diagnose
@@ -40,7 +40,7 @@ def diagnose_each(
     if text is None:  # without the file's line breaks, which no model has learned to expect
         text = re.sub(r"(?<=.)\n(?=.)", " ", (resources.files(__package__) / "sample.md").read_text("utf-8"))
     elif isinstance(text, Source):
-        text = "".join(piece if piece.endswith("\n") else piece + "\n" for piece in _sample(text, characters))
+        text = "".join(piece if piece.endswith("\n") else piece + "\n" for piece in sample_text(text, characters))
     # All of them first, so that a misspelt name does not wait for the models before it.
     tokenizers = {name: _tokenizer(subject, tokenizer) for name, subject in subjects.items()}
 

@@ -25,6 +25,7 @@ LOW_MEMORY = {
 
 @dataclass(repr=False)  # Transformers' own repr hides the token
 class GPT2BTrainingArguments(TrainingArguments):
+    output_dir: str = option("trainer_output", "The folder for the model and its checkpoints.")
     learning_rate: float | None = option(None, "Peak rate. Default: 6e-4, or 5e-5 to fine-tune, or 3e-4 with LoRA.")  # type: ignore[assignment]
     lr_scheduler_type: str = option("cosine_with_min_lr", "The schedule. Default: cosine down to 0.1 of the peak.")
     warmup_steps: float = option(WARMUP_SHARE, "Steps of warm-up, or a share below 1. Default: 5%%, at most 10,000.")

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from accelerate.data_loader import IterableDatasetShard
@@ -153,7 +154,7 @@ def held_out_loss(trainer: "GPT2BTrainer", dataloader: Any, prefix: str) -> Eval
         "perplexity": perplexity(loss),
         "tokens": round(total_count) // (args.tp_size * args.pp_size),
     }
-    return EvalLoopOutput(None, None, {f"{prefix}_{name}": value for name, value in metrics.items()}, rows)
+    return EvalLoopOutput(np.empty(0), None, {f"{prefix}_{name}": value for name, value in metrics.items()}, rows)
 
 
 def _rows(dataset: Any) -> Iterable[Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.training_args import OptimizerNames
 
 from ..data import PreparedData
 from ..folders import MODEL_FILES, staged_folder
@@ -27,7 +28,7 @@ def export(trainer: GPT2BTrainer, job: Job, data: PreparedData, build_model: Cal
         raise FloatingPointError("The run has diverged, so no model is exported. Lower the learning rate.")
     trainer.optimizer.state.clear()  # gathering and merging need the room
 
-    rows = _card_rows(trainer, job, results)
+    rows = _card_rows(trainer, job, data.train.max_length, results)
     average_rows = rows | {"Weights": f"moving average, decay {args.ema_decay}"}
     # The held-out figures belong to the weights that were evaluated.
     for name in [name for name in rows if name.startswith("Held-out") and "before" not in name]:
@@ -47,7 +48,7 @@ def export(trainer: GPT2BTrainer, job: Job, data: PreparedData, build_model: Cal
             _draw_curve(trainer.state.log_history, staging / CURVE)
     if args.push_to_hub and args.should_save:
         files = {path.name: path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")}
-        upload_model(files, trainer.hub_model_id, token=args.hub_token, revision=args.hub_revision)
+        upload_model(files, str(trainer.hub_model_id), token=args.hub_token, revision=args.hub_revision)
     trainer.parallel.wait()
     return results
 
@@ -70,7 +71,7 @@ def _results(trainer: GPT2BTrainer, data: PreparedData) -> dict[str, Any]:
     return results | {name: entry[name] for entry in latest for name in ("eval_loss", "eval_perplexity", "eval_tokens")}
 
 
-def _card_rows(trainer: GPT2BTrainer, job: Job, results: dict[str, Any]) -> dict[str, Any]:
+def _card_rows(trainer: GPT2BTrainer, job: Job, length: int, results: dict[str, Any]) -> dict[str, Any]:
     args = trainer.args
     names = [Path(name).name if Path(name).exists() or Path(name).is_absolute() else name for name in job.data]
     rows = {
@@ -78,8 +79,8 @@ def _card_rows(trainer: GPT2BTrainer, job: Job, results: dict[str, Any]) -> dict
         "Data": ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else ""),
         "Steps": results["steps"],
         "Tokens": results["tokens"],
-        "Batch": f"{args.global_batch_size} × {trainer.train_dataset.max_length} tokens",
-        "Optimizer": "Muon and AdamW" if args.muon else args.optim.value.removesuffix("_fused"),
+        "Batch": f"{args.global_batch_size} × {length} tokens",
+        "Optimizer": "Muon and AdamW" if args.muon else OptimizerNames(args.optim).value.removesuffix("_fused"),
         "Peak learning rate": args.learning_rate,
         "Seed": args.seed,
     }

@@ -28,6 +28,7 @@ class Job(ReadOptions):
     train_tokens: str | None = option(None, "Tokens in the whole run, such as 40B.")
     lora: bool = option(False, "Train a LoRA adapter, and merge it at the end.")
     lora_rank: int = option(16, "The adapter's rank. Its alpha is twice that.")
+    diagnose_every: int | None = option(None, "Log each layer's statistics this often, and look into loss spikes.")
     cache_dir: str | None = option(None, "Where tokenized data is kept. Default: gpt2b/ in the Hugging Face cache.")
     overwrite: bool = option(False, "Replace another model or run that the output folder holds.")
     ignore_memory: bool = option(False, "Start even if the run is predicted not to fit.")

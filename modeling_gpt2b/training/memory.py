@@ -107,7 +107,9 @@ def training_memory(config: GPT2BConfig, setting: Setting) -> dict[str, float]:
         activations = layers * (per_block * (0.5 if setting.compress_activations else 1) + casts) + per_block
     head = config.vocab_size * width
     loss_rows = min(tokens, LOSS_ROWS.get(setting.device, tokens))
-    head_and_loss = loss_rows * config.vocab_size * (narrow + 4) + head * (narrow + (0 if setting.lora_rank else 8))
+    head_and_loss: float = loss_rows * config.vocab_size * (narrow + 4) + head * (
+        narrow + (0 if setting.lora_rank else 8)
+    )
     if setting.fsdp_size > 1 or setting.offload:  # the embeddings and two blocks are whole at a time
         head_and_loss += (narrow + 4) * (gathered - in_blocks + 2 * in_blocks / layers)
     gradients = trained * trained_size

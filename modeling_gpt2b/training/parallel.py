@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from .arguments import GPT2BTrainingArguments
 from .optimizers import is_split, local
 from .pipeline import Stage
-from .weights import without_adapter
+from .weights import has_adapter, without_adapter
 
 
 class Whole(nn.Module):
@@ -45,6 +45,8 @@ class Parallelism:
 
     def _shard(self) -> None:
         args, model = self.args, self.model
+        if has_adapter(model) and args.tp_size * args.pp_size > 1:
+            raise ValueError("An adapter cannot be combined with tp_size or pp_size. Shard it with fsdp.")
         if not dist.is_initialized():  # offload on a single GPU
             dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
         sizes = {"pp": args.pp_size, "copy": args.data_parallel_size // args.fsdp_size, "fsdp": args.fsdp_size}
@@ -57,7 +59,7 @@ class Parallelism:
 
         decoder = without_adapter(model).base_model
         if args.pp_size > 1:
-            self.stage = Stage(without_adapter(model), self.mesh["pp"], args.device)
+            self.stage = Stage(model, self.mesh["pp"], args.device)
         self.root = self.stage or Whole(model)
         if args.tp_size > 1:
             self._split_layers(decoder)
@@ -76,8 +78,6 @@ class Parallelism:
 
     def _split_layers(self, decoder: Any) -> None:
         config, size = decoder.config, self.args.tp_size
-        if self.model is not without_adapter(self.model):
-            raise ValueError("LoRA cannot be combined with tp_size. Use fsdp_size or pp_size.")
         if config.num_key_value_heads % size or config.intermediate_size % size:
             raise ValueError(
                 f"tp_size ({size}) must divide the key and value heads ({config.num_key_value_heads}) and the MLP's "
@@ -145,7 +145,7 @@ class Parallelism:
 
     def gather(self, value: Any) -> Any:
         """The whole of a sharded tensor. Every process must call this."""
-        return value.detach().to(self.args.device).full_tensor().cpu() if isinstance(value, DTensor) else value
+        return value.detach().to(self.args.device).full_tensor().cpu() if hasattr(value, "full_tensor") else value
 
     def scatter(self, whole: Tensor, like: Tensor) -> Tensor:
         """This process's part of `whole`, laid out as `like` is."""
@@ -160,7 +160,8 @@ class Parallelism:
 
     def gather_weights(self, only_trained: bool) -> dict[str, Tensor]:
         """The unsharded model's `state_dict` on the first process. Every process must call this."""
-        state, seen = {}, {}
+        state: dict[str, Tensor] = {}
+        seen: dict[int, Tensor] = {}
         for name, weight in self.model.state_dict(keep_vars=True).items():
             if weight.requires_grad or not only_trained:
                 whole = self.gather(weight).detach()

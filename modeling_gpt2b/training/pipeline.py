@@ -54,12 +54,14 @@ class Stage(nn.Module):
         config, decoder = self.model.config, self.model.model
         if self.index:
             decoder.layers[self.own.start - 1].received = hidden
+        if "seed" in batch:  # so that neither the schedule nor its trial pass for shapes moves the dropout
+            torch.manual_seed(int(batch.pop("seed")) + self.index)
         labels, shift_labels = batch.pop("labels", None), batch.pop("shift_labels", None)
         balances = config.num_experts is not None and self.training
         outputs = decoder(**batch, use_cache=False, output_router_logits=balances)
         hidden, mask = outputs.last_hidden_state, batch.get("attention_mask")
         balance = balance + hidden[:, 0, 0].float() * 0  # what a stage sends on must have a gradient
-        if balances:
+        if outputs.router_logits:  # stochastic depth can skip all of a stage's blocks
             statistics = router_statistics(
                 outputs.router_logits, config.num_experts_per_tok, real_tokens(mask, hidden.shape[1])
             )
@@ -79,6 +81,7 @@ class Stage(nn.Module):
             kind = Schedule1F1B if len(rows) >= self.stages else ScheduleGPipe
             self._schedules = {rows.shape: kind(stage, len(rows), _take_loss, scale_grads=False)}
         nothing = torch.zeros(len(rows), device=self.device)
+        batch = batch | {"seed": torch.randint(2**31, (len(rows),))}
         losses: list[Tensor] = []
         carried = () if self.index else (nothing, nothing)
         self._schedules[rows.shape].step(*carried, target=nothing, losses=losses, return_outputs=False, **batch)

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase, set_seed
+from transformers.trainer_utils import HubStrategy, IntervalStrategy
 
 from ..configuration_gpt2b import GPT2BConfig
-from ..data import PreparedData, ReadOptions, Source, WindowCollator, prepare_data, train_tokenizer
+from ..data import PreparedData, ReadOptions, Source, prepare_data, train_tokenizer
 from ..data.tokenizer import check_vocabulary, set_chat_template
 from ..folders import check_output_folder
 from ..modeling_gpt2b import GPT2BForCausalLM
@@ -78,12 +79,15 @@ def _train(job: Job, args: GPT2BTrainingArguments, given: Collection[str]) -> di
         origin={"the base model": weights_fingerprint(model) if job.model else None},
         model=add_lora(model, job.lora_rank) if job.lora else model,
         args=args,
-        data_collator=WindowCollator(length if args.pp_size > 1 or args.device.type == "cuda" else None),
         train_dataset=data.train,
         eval_dataset=data.held_out,
         processing_class=tokenizer,
     )
     del model
+    if job.diagnose_every:
+        from ..diagnostics import DiagnosticsCallback  # which imports this package
+
+        trainer.add_callback(DiagnosticsCallback(trainer, job.diagnose_every))
     if checkpoint := trainer.find_checkpoint()[0]:
         say(f"Resuming from {checkpoint}")
     trainer.train()
@@ -141,6 +145,8 @@ def _size_the_run(job: Job, args: GPT2BTrainingArguments, given: Collection[str]
     if steps < 0:
         steps = math.ceil(args.num_train_epochs * math.ceil(len(data.train) / args.global_batch_size))
 
+    if job.lora:  # an adapter's files in the repository would be loaded in place of the merged model
+        args.hub_strategy = HubStrategy.END
     if "per_device_eval_batch_size" not in given:
         args.per_device_eval_batch_size = default_batch_size(length, args.device.type, args.low_memory)
     if "logging_steps" not in given:
@@ -149,7 +155,7 @@ def _size_the_run(job: Job, args: GPT2BTrainingArguments, given: Collection[str]
         if not job.eval_data:
             data.held_out = data.held_out.thinned(max(round(EVALUATION_SHARE * steps * args.global_batch_size), 4))
         if "eval_strategy" not in given:
-            args.eval_strategy = type(args.eval_strategy)("steps")
+            args.eval_strategy = IntervalStrategy.STEPS
             args.eval_steps = args.eval_steps or (args.save_steps if steps > args.save_steps >= 1 else steps)
             args.eval_on_start = args.eval_on_start or "eval_on_start" not in given
     return steps

@@ -36,6 +36,10 @@ class GPT2BTrainer(Trainer):
     """Takes `Trainer`'s arguments. `origin` holds any further facts that a checkpoint must match to be resumed."""
 
     args: GPT2BTrainingArguments
+    model: Any
+    optimizer: Any
+    state: Any
+    processing_class: Any
 
     def __init__(
         self,
@@ -56,8 +60,11 @@ class GPT2BTrainer(Trainer):
             from ..gpu_fp8 import enable_fp8
 
             enable_fp8(model.to(args.device))
-        if not rest and isinstance(options.get("train_dataset") or options.get("eval_dataset"), PackedDataset):
-            options.setdefault("data_collator", WindowCollator())
+        windows = options.get("train_dataset", options.get("eval_dataset"))
+        if not rest and isinstance(windows, PackedDataset):
+            # Compiled blocks and a pipeline's buffers want every batch to have one shape.
+            length = windows.max_length if args.pp_size > 1 or args.device.type == "cuda" else None
+            options.setdefault("data_collator", WindowCollator(length, bool(getattr(model.config, "num_experts", 0))))
         self.origin = origin or {}
         self.parallel = Parallelism(model, args)
         self.monitor = StepMonitor(self.parallel)
@@ -78,18 +85,18 @@ class GPT2BTrainer(Trainer):
         is_adamw = args.optim in ("adamw_torch", "adamw_torch_fused") and self.optimizer_cls_and_kwargs is None
         if self.optimizer is not None or not is_adamw:
             return super().create_optimizer(model)
-        groups = parameter_groups(self.model, args.weight_decay, args.muon)
+        groups, rate = parameter_groups(self.model, args.weight_decay, args.muon), args.learning_rate or 0.0
         adam: dict[str, Any] = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
         if args.optimizer_bits == 8 or args.bf16_weights:
-            self.optimizer = CompactAdamW(groups, args.learning_rate, bits=args.optimizer_bits, **adam)
+            self.optimizer = CompactAdamW(groups, rate, bits=args.optimizer_bits, **adam)
         else:
             kind = MuonWithAdamW if args.muon else torch.optim.AdamW
-            self.optimizer = kind(groups, args.learning_rate, fused=args.optim == "adamw_torch_fused", **adam)
+            self.optimizer = kind(groups, rate, fused=args.optim == "adamw_torch_fused", **adam)
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         is_ours = self.lr_scheduler is None and self.args.lr_scheduler_type == "cosine_with_min_lr"
-        scheduler = super().create_scheduler(num_training_steps, optimizer)
+        scheduler: Any = super().create_scheduler(num_training_steps, optimizer)
         if is_ours:  # Transformers' cosine rises again after the last step
             cosine = scheduler.lr_lambdas[0]
             scheduler.lr_lambdas = [lambda step: cosine(min(step, num_training_steps))] * len(scheduler.lr_lambdas)
@@ -174,7 +181,7 @@ class GPT2BTrainer(Trainer):
         with self.averaged_weights():
             self.save_model(os.fspath(output_dir), _internal_call=True)
 
-    def evaluation_loop(
+    def evaluation_loop(  # type: ignore[override]
         self, dataloader: Any, description: str, prediction_loss_only: bool | None = None, **options: Any
     ) -> EvalLoopOutput:
         with self.averaged_weights() if self.args.eval_with_ema and self.monitor.ema else contextlib.nullcontext():
@@ -209,7 +216,7 @@ class GPT2BTrainer(Trainer):
             args.eval_on_start = False
             if self.monitor.ema:
                 self.monitor.ema.updates = manifest["ema_updates"]
-        return super().train(checkpoint and str(checkpoint), *rest, **options)
+        return super().train(str(checkpoint) if checkpoint else None, *rest, **options)
 
     def find_checkpoint(self, wanted: str | bool | None = None) -> tuple[Path | None, dict[str, Any]]:
         """The checkpoint to resume from, if there is one, and its manifest."""

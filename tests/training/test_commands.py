@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from helpers import assert_close, tiny_model
 from peft import PeftModel
 from safetensors.torch import load_file
+from stand_in_hub import TOKEN, hub  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpt2b_cli import main
@@ -75,6 +76,23 @@ def test_lora_leaves_the_merged_model_with_its_adapter_beside_it(tmp_path, base,
 def test_a_bad_command_is_refused_before_anything_is_written(tmp_path, command, gpt2b, flags, message):
     assert message in gpt2b(command(tmp_path / "out", *flags), fails=True)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--lora"]], ids=["full", "lora"])
+def test_pushing_ends_with_a_model_that_loads(tmp_path, base, command, gpt2b, hub, flags):  # noqa: F811
+    pushing = ["--push-to-hub", "--hub-model-id", "me/log", "--hub-token", TOKEN, "--save-steps", 3]
+    gpt2b(command(tmp_path / "out", *pushing, *flags, model=base))
+    assert all("modeling_gpt2b.py" in files for files in hub.commits["me/log"] if "model.safetensors" in files)
+    assert not any(TOKEN.encode() in content for files in hub.commits["me/log"] for content in files.values())
+    pushed, local = (AutoModelForCausalLM.from_pretrained(name) for name in ("me/log", tmp_path / "out"))
+    assert type(pushed.lm_head) is type(pushed.model.layers[0].mlp.up_proj) is torch.nn.Linear
+    assert_close(pushed.state_dict(), local.state_dict(), 0)
+    assert b"Held-out perplexity" in hub.files("me/log")["README.md"]
+
+
+def test_diagnostics_leave_the_run_as_it_was(tmp_path, command, gpt2b):
+    plain, watched = gpt2b(command(tmp_path / "a")), gpt2b(command(tmp_path / "b", "--diagnose-every", 2))
+    assert plain["eval_loss"] == watched["eval_loss"]
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(tmp_path, command, gpt2b):

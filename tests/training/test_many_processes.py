@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import assert_close
+from helpers import VARIANTS as MODEL_VARIANTS
+from helpers import assert_close, tiny_model
 from transformers import AutoModelForCausalLM
 
 from gpt2b_cli import main
@@ -35,7 +36,7 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def launch(folder, commands, processes=2, config=None):
+def launch(folder, commands, processes=2, config=None, worker=WORKER):
     (folder / "commands.json").write_text(json.dumps(commands))
     if config:
         launcher = ["accelerate.commands.launch", "--config_file", config, "--num_processes", str(processes)]
@@ -43,13 +44,13 @@ def launch(folder, commands, processes=2, config=None):
     else:
         launcher = ["torch.distributed.run", f"--nproc-per-node={processes}", "--master-port", free_port()]
     done = subprocess.run(
-        [sys.executable, "-m", *launcher, WORKER, folder / "commands.json"],
+        [sys.executable, "-m", *launcher, worker, folder / "commands.json"],
         env=os.environ | {"GPT2B_DEBUG": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
         timeout=900,
     )
-    assert done.returncode == 0, done.stderr[-9000:]
+    assert done.returncode == 0, "\n".join(line for line in done.stderr.splitlines() if "[rank" in line) or done.stderr
 
 
 def assert_same_run(folder, expected, tolerance=1e-4):
@@ -105,7 +106,7 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_layout_runs_the_models_options(tmp_path, command, gpt2b, variant):
     flags = [*STEADY, *VARIANTS[variant]]
-    layouts = {name: each for name, each in LAYOUTS.items() if (variant, name) != ("lora", "tensor")}
+    layouts = {name: each for name, each in LAYOUTS.items() if variant != "lora" or name in ("ddp", "fsdp")}
     gpt2b(command(tmp_path / "one", *flags, "--use-cpu"))
     commands = [command(tmp_path / name, *flags, *each) for name, each in layouts.items()]
     commands.append(command(resumed_from(tmp_path / "one", tmp_path / "resumed"), *flags, *LAYOUTS["fsdp"]))
@@ -144,6 +145,13 @@ def test_more_processes_keep_the_batch_and_the_dropout_of_a_resumed_run(tmp_path
     gpt2b(command(tmp_path / "one", *flags, "--use-cpu"))
     launch(tmp_path, [command(resumed_from(tmp_path / "one", tmp_path / "two"), *flags)] * 2)
     assert_same_run(tmp_path / "two", tmp_path / "one")
+
+
+@pytest.mark.slow
+def test_transformers_own_sharded_loading_follows_the_plan(tmp_path):
+    for variant in ("default", "llama", "alibi", "experts"):
+        tiny_model(**MODEL_VARIANTS[variant]).save_pretrained(tmp_path / variant)
+    launch(tmp_path, [str(path) for path in tmp_path.iterdir()], worker=WORKER.with_name("load_sharded.py"))
 
 
 @pytest.mark.slow
