@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, EncoderDecoderCache
+from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
 
 from .backends import attend, attend_in_ring
 from .cache import RingCache
@@ -105,6 +105,9 @@ class GPT2BCrossAttention(GPT2BAttention):
             key, value = project(encoder_states, self.k_proj, self.v_proj)
             key, value = self._heads(key, self.k_norm), self._heads(value)
             if isinstance(cache, EncoderDecoderCache):
+                layers = cache.cross_attention_cache.layers
+                if self.layer_idx < len(layers) and layers[self.layer_idx].is_sliding:  # made to match self-attention
+                    layers[self.layer_idx] = DynamicLayer()
                 cache.cross_attention_cache.update(key, value, self.layer_idx)
                 cache.is_updated[self.layer_idx] = True
         output = self._attend(query, mask.trim(key), mask.trim(value), mask, record)

@@ -65,7 +65,11 @@ def document_starts(position_ids: Tensor, real: Tensor | None) -> Tensor:
 
 
 def read_layout(
-    hidden: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None, cache: Cache | None, causal: bool
+    hidden: Tensor,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    cache: Cache | None,
+    ignores_right_padding: bool,
 ) -> Layout:
     """Lay out the batch `hidden`, [batch, tokens, width], behind whatever `cache` holds."""
     length, device = hidden.shape[1], hidden.device
@@ -89,8 +93,7 @@ def read_layout(
 
     left_padding, unpadded = None, None if real is None else real[:, current]
     if real is not None and starts is None and readable:
-        # Under causal attention no real token looks at padding that comes after it.
-        if bool((real[:, 1:] <= real[:, :-1]).all() if causal else real.all()):
+        if bool((real[:, 1:] <= real[:, :-1]).all() if ignores_right_padding else real.all()):
             real = None
         elif bool((real[:, 1:] >= real[:, :-1]).all()):
             left_padding = (~real).sum(dim=1)

@@ -64,6 +64,9 @@ class LazyLogits(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._dense().__reduce_ex__(protocol)
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._dense().__deepcopy__(memo)
+
     def _dense(self) -> Tensor:
         return self.recipe.compute().detach().requires_grad_(self.requires_grad)
 

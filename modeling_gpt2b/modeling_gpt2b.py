@@ -15,7 +15,7 @@ from .cache import let_grow
 from .checks import check_encoder_states, check_positions, check_shapes, check_token_ids
 from .configuration_gpt2b import GPT2BConfig
 from .decoding import DecodingMixin
-from .gpu_attention import check_flash_attention, plan_attention
+from .gpu_attention import FLASH, check_flash_attention, plan_attention
 from .initialization import initialize, undrawn
 from .layout import Layout, read_layout, real_tokens, with_real_start
 from .loading import LoadingMixin
@@ -124,7 +124,9 @@ class GPT2BModel(GPT2BPreTrainedModel):
             attention_mask = with_real_start(attention_mask) if position_ids is None else attention_mask
         if attention_mask is not None and attention_mask.ndim == 4:
             custom = dict.fromkeys(config.layer_types, attention_mask)
-        layout = read_layout(inputs_embeds, attention_mask, position_ids, cache, config)
+        # No causal query looks at padding behind it, so only flash-attn, which leaves it out, needs to be told.
+        ignores_right_padding = config.is_causal and config._attn_implementation != FLASH
+        layout = read_layout(inputs_embeds, attention_mask, position_ids, cache, ignores_right_padding)
         position_ids = layout.position_ids if position_ids is None else position_ids
         hidden = self._add_positions(inputs_embeds, position_ids)
         rotation = None if self.rotary_emb is None else self.rotary_emb(position_ids)
@@ -145,7 +147,7 @@ class GPT2BModel(GPT2BPreTrainedModel):
                 rotation=rotation,
                 cross_mask=cross_mask,
                 record=records[index] if records else None,
-                **({} if config._attn_implementation in ("sdpa", "eager", "flash_attention_2") else kwargs),
+                **({} if config._attn_implementation in ("sdpa", "eager", FLASH) else kwargs),
             )
         hidden = normalize(self.norm, hidden)
 
@@ -181,9 +183,7 @@ class GPT2BModel(GPT2BPreTrainedModel):
             embeds = torch.add(positions, embeds, alpha=self.embed_scale)
         return drop(self.dropout, embeds)
 
-    def _masks(
-        self, hidden: Tensor, layout: Layout, custom: dict[str, Tensor], cache: Cache | None
-    ) -> dict[str, Mask]:
+    def _masks(self, hidden: Tensor, layout: Layout, custom: dict[str, Tensor], cache: Cache | None) -> dict[str, Mask]:
         """One mask for each kind of layer."""
         config, bias = self.config, None
         if config.position_embedding_type == "alibi":

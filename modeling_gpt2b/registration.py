@@ -8,6 +8,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
     cache_utils,
+    masking_utils,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -35,6 +36,7 @@ def register(base: type, causal_lm: type, sequence_classifier: type, token_class
     for kind in LAYER_TYPES:
         cache_utils.DYNAMIC_LAYER_TYPE_MAPPING.setdefault(kind, cache_utils.DynamicLayer)
         cache_utils.STATIC_LAYER_TYPE_MAPPING.setdefault(kind, cache_utils.StaticLayer)
+        masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING.setdefault(kind, masking_utils.create_causal_mask)
 
     try:
         from peft.utils.constants import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
