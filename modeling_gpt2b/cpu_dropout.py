@@ -41,7 +41,7 @@ def stream_key(typing: Any, seed: Any, stream: Any) -> Any:
 def dropout_factors(typing: Any, key: Any, place: Any, rule: Any) -> Any:
     """What dropout multiplies the LANES values from `place` on by: 0, or the rule's factor.
 
-    The draw is Wellons' `triple32` hash of the place. Half of the key goes in before it, and half after its first round.
+    The draw is Wellons' `triple32` hash of the place. Half of the key goes in before it, and half after one round.
     """
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:

@@ -94,7 +94,9 @@ class Linear(torch.autograd.Function):
 
 
 def _in_use(groups: list[slice]) -> list[tuple[int, slice]]:
-    return [(index, group) for index, group in enumerate(groups) if group.start < group.stop]
+    """Each group's rows and a few more, which the next overwrites: oneDNN compiles a product for every new shape."""
+    used = ((index, group.start, group.stop) for index, group in enumerate(groups) if group.start < group.stop)
+    return [(index, slice(start, stop + (start - stop) % 16)) for index, start, stop in used]
 
 
 def _matrix(weight: Tensor, index: int, dtype: torch.dtype) -> Tensor:

@@ -5,13 +5,19 @@ A block's linear layers carry their own scale, since Transformers skips modules 
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from transformers import initialization as init
 
 from .configuration_gpt2b import GPT2BConfig
+from .ops import is_ordinary
+from .training_ops import draw_seed
 
+Layer = TypeVar("Layer", bound=nn.Module)
+_DRAWN_TOGETHER = 2**20
 _HE_GAIN_SQUARED = 2 / (1 + 0.01**2)
 # Each method's distribution, and its deviation from `initializer_range`, the fan-in and the fan-out.
 METHODS: dict[str, tuple[str, Callable[[float, int, int], float]]] = {
@@ -41,9 +47,31 @@ def embedding_deviation(config: GPT2BConfig) -> float:
     return config.initializer_range * (0.8 if config.hidden_size >= 2048 else 1.0)
 
 
+def undrawn(cls: type[Layer], *args: Any, **kwargs: Any) -> Layer:
+    """A layer without PyTorch's own random weights, which take as long to draw as those that replace them."""
+    layer = cls.__new__(cls)
+    layer.__dict__["reset_parameters"] = lambda: None
+    cls.__init__(layer, *args, **kwargs)
+    del layer.reset_parameters
+    return layer
+
+
+def _draw(weight: Tensor, distribution: Callable[..., Tensor], *bounds: float) -> None:
+    """PyTorch draws on one CPU thread, so each piece of a large weight gets a generator of its own."""
+    values = weight.detach()
+    splits = is_ordinary(values) and values.is_cpu and values.is_contiguous() and not values.is_inference()
+    if not splits or values.numel() <= _DRAWN_TOGETHER or getattr(weight, "_is_hf_initialized", False):
+        distribution(weight, *bounds)
+        return
+    pieces, seed = values.view(-1).split(_DRAWN_TOGETHER), draw_seed()
+    generators = [torch.Generator().manual_seed(seed + index) for index in range(len(pieces))]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(lambda piece, generator: distribution(piece, *bounds, generator), pieces, generators))
+
+
 def block_linear(fan_in: int, fan_out: int, bias: bool, scale: float = 1.0) -> nn.Linear:
     """A plain `nn.Linear`, marked to be drawn by `init_method` and multiplied by `scale`."""
-    linear = nn.Linear(fan_in, fan_out, bias=bias)
+    linear = undrawn(nn.Linear, fan_in, fan_out, bias=bias)
     linear.init_scale = scale  # type: ignore[assignment]
     return linear
 
@@ -55,9 +83,9 @@ def draw_block_weight(config: GPT2BConfig, weight: Tensor, fan_out: int, scale: 
     distribution, formula = METHODS[config.init_method]
     deviation = formula(config.initializer_range, fan_in, fan_out) * scale
     if distribution == "normal":
-        init.normal_(weight, std=deviation)
+        _draw(weight, init.normal_, 0.0, deviation)
     elif distribution == "uniform":
-        init.uniform_(weight, -deviation * math.sqrt(3), deviation * math.sqrt(3))
+        _draw(weight, init.uniform_, -deviation * math.sqrt(3), deviation * math.sqrt(3))
     elif not weight.is_meta and not getattr(weight, "_is_hf_initialized", False):
         # QR needs float32.
         matrices = torch.empty(weight.shape, dtype=torch.float32, device=weight.device)
@@ -74,9 +102,9 @@ def initialize(config: GPT2BConfig, module: nn.Module) -> None:
         if (scale := getattr(module, "init_scale", None)) is not None:
             draw_block_weight(config, module.weight, module.out_features, scale)
         else:
-            init.normal_(module.weight, std=0.5 * embedding_deviation(config))
+            _draw(module.weight, init.normal_, 0.0, 0.5 * embedding_deviation(config))
     elif isinstance(module, nn.Embedding):
-        init.normal_(module.weight, std=embedding_deviation(config))
+        _draw(module.weight, init.normal_, 0.0, embedding_deviation(config))
     elif isinstance(module, nn.LayerNorm | nn.RMSNorm):
         init.ones_(module.weight)
     else:

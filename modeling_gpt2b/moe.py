@@ -39,14 +39,14 @@ class GPT2BExperts(nn.Module):
             if (mixed := mix_experts(hidden_states, chosen, shares, widening, down, self.act_fn)) is not None:
                 return mixed
         experts, order = chosen.flatten().sort(stable=True)
-        inner = self._apply_stack(self.widening, hidden_states[order // chosen.shape[1]], experts)
+        inner = self._apply_stack(self.widening, hidden_states.index_select(0, order // chosen.shape[1]), experts)
         if self.gated:
             gate, up = inner.chunk(2, dim=-1)
             inner = self.act_fn(gate) * up
         else:
             inner = self.act_fn(inner)
         outputs = self._apply_stack("down_proj", drop(self.dropout, inner), experts)
-        outputs = outputs[order.argsort()].unflatten(0, chosen.shape)
+        outputs = outputs.index_select(0, order.argsort()).unflatten(0, chosen.shape)
         return (outputs * shares[..., None]).sum(dim=1).to(outputs.dtype)
 
     def _apply_stack(self, name: str, rows: Tensor, experts: Tensor) -> Tensor:

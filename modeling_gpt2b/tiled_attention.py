@@ -20,7 +20,9 @@ from .training_ops import draw_seed, first_order_only
 try:
     from .cpu_tiled_attention import backward_pass as cpu_backward_pass
     from .cpu_tiled_attention import forward_pass as cpu_forward_pass
+    from .cpu_training import OWN_FLOAT32
 except ImportError:
+    OWN_FLOAT32 = False
     cpu_forward_pass = cpu_backward_pass = None  # type: ignore[assignment]
 
 FEWEST_KERNEL_QUERIES = 16
@@ -39,7 +41,8 @@ def tiled_attention(
     queries, keys, dtype = query.shape[2], key.shape[2], compute_dtype(query)
     fused = mask.is_simple and (queries == keys or not mask.pattern.causal) and not (dropout and not query.is_cuda)
     if _has_kernel(query):
-        pays = queries >= FEWEST_KERNEL_QUERIES and not fused
+        # Where PyTorch's products are slow, so is its fused attention.
+        pays = queries >= FEWEST_KERNEL_QUERIES and (not fused or (OWN_FLOAT32 and queries >= 64))
     else:
         pays = queries > TILE_QUERIES and not fused and (query.is_cpu or queries * keys >= FEWEST_GPU_SCORES)
     return attend_in_tiles(query.to(dtype), key.to(dtype), value.to(dtype), mask, scale, dropout) if pays else None
@@ -120,7 +123,7 @@ def _in_order(states: Tensor, order: Tensor) -> tuple[Tensor, ...]:
 
 
 def _tiles(job: AttentionPass, wide: torch.dtype) -> Iterator[tuple[Any, ...]]:
-    """For a few queries at a time: where they and their keys are, the three inputs, the scores and dropout's factors."""
+    """For a few queries at a time: where they, their keys and their bias are, the inputs, the scores and dropout."""
     spans: Spans = job.spans
     groups, device = job.query.shape[1] // job.key.shape[1], job.query.device
     generator = torch.Generator(device).manual_seed(job.seed) if job.dropout else None
