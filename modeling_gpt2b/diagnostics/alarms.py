@@ -1,5 +1,6 @@
 """Noticing that a run has gone wrong, and saying where."""
 
+import itertools
 import math
 import statistics
 from collections import deque
@@ -8,10 +9,9 @@ from dataclasses import dataclass, field
 from .findings import distance, place
 from .results import Diagnosis, ratio
 
-WINDOW, SHORTEST_WINDOW = 50, 8  # steps whose losses a new one is held against
-SPIKE_DEVIATIONS, SPIKE_SHARE = 6, 0.1  # a spike is above their median by both
+LEVEL_STEPS, NOISE_STEPS = 8, 50  # how many of the last losses give their level, and their noise
+SPIKE_DEVIATIONS, SPIKE_SHARE = 6, 0.1  # a spike is above the level by both
 NOTICEABLE_CHANGE = 2  # times; the batch alone moves a module's size by less
-_DEVIATIONS_PER_MEDIAN_DISTANCE = 1.4826
 
 
 @dataclass
@@ -23,20 +23,23 @@ class Alarm:
 
 
 class LossWatch:
-    """Medians, so that one spike does not hide the next."""
+    """Medians, so that one spike does not hide the next. Noise is taken between neighbours, since the level falls."""
 
     def __init__(self) -> None:
-        self.losses: deque[float] = deque(maxlen=WINDOW)
+        self.losses: deque[float] = deque(maxlen=NOISE_STEPS)
 
     def trouble_with(self, loss: float) -> str | None:
         if not math.isfinite(loss):
             return f"the loss is {loss}"
         earlier = list(self.losses)
         self.losses.append(loss)
-        if len(earlier) < SHORTEST_WINDOW:
+        if len(earlier) < LEVEL_STEPS:
             return None
-        usual = statistics.median(earlier)
-        deviation = _DEVIATIONS_PER_MEDIAN_DISTANCE * statistics.median(abs(value - usual) for value in earlier)
+        # The longer median lags behind a falling loss, and the shorter one follows a spike that builds up.
+        usual = min(statistics.median(earlier[-LEVEL_STEPS:]), statistics.median(earlier[-3:]))
+        changes = [after - before for before, after in itertools.pairwise(earlier)]
+        trend = statistics.median(changes)
+        deviation = statistics.median(abs(change - trend) for change in changes)
         is_spike = loss > usual + max(SPIKE_DEVIATIONS * deviation, SPIKE_SHARE * usual)
         return f"the loss has spiked from about {usual:.3g} to {loss:.3g}" if is_spike else None
 

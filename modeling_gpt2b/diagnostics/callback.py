@@ -1,7 +1,7 @@
 """Diagnostics during training. They are an extra pass over the step's own batch, so the run itself does not change."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +10,8 @@ from transformers.utils import logging
 
 from .alarms import Alarm, LossWatch, first_affected
 from .examination import INPUTS, diagnose, gpt2b_inside, left_as_found
-from .excerpts import Inputs, row_count, some_rows, some_tokens
+from .excerpts import Inputs, row_count, some_rows, some_tokens, with_targets
 from .results import Diagnosis
-
-if TYPE_CHECKING:
-    from transformers import Trainer
 
 logger = logging.get_logger("transformers.gpt2b")
 
@@ -30,20 +27,28 @@ class DiagnosticsCallback(TrainerCallback):
     the optimizer's step, logged as a warning and added to `alarms`.
     """
 
-    def __init__(self, trainer: "Trainer", every: int = 500, max_tokens: int = 512) -> None:
+    def __init__(self, trainer: Any, every: int = 500, max_tokens: int = 512) -> None:
         if not hasattr(trainer, "callback_handler"):
             raise TypeError("Pass the trainer first: trainer.add_callback(DiagnosticsCallback(trainer, every=500)).")
         if every < 1 or max_tokens < 2:
             raise ValueError(f"`every` must be at least 1 and `max_tokens` at least 2, not {every} and {max_tokens}.")
-        if getattr(trainer.args, "is_sharded", False) or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        is_sharded = getattr(trainer.args, "is_sharded", False)  # by GPT2BTrainer
+        is_sharded_otherwise = not is_sharded and any(hasattr(p, "to_local") for p in trainer.model.parameters())
+        has_stages = getattr(trainer.args, "pp_size", 1) > 1
+        if has_stages or is_sharded_otherwise or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             raise ValueError(
-                "DiagnosticsCallback needs the whole model in each process, as on one device or with DDP. For a "
-                "sharded or offloaded run, use `gpt2b diagnose` on its checkpoints."
+                "DiagnosticsCallback works on one device, with DDP, and with GPT2BTrainer's FSDP and tensor "
+                "parallelism. For this run, use `gpt2b diagnose` on its checkpoints."
             )
         gpt2b_inside(trainer.model)
         self.trainer, self.every, self.max_tokens = trainer, every, max_tokens
+        self._shards = trainer.parallel if is_sharded else None
         self._hooks: list[Any] = []
         self._reset()
+
+    @property
+    def _model(self) -> Any:
+        return self.trainer.model if self._shards is None else self._shards.root
 
     def _reset(self) -> None:
         self.latest: Diagnosis | None = None
@@ -96,6 +101,8 @@ class DiagnosticsCallback(TrainerCallback):
         trouble = None if args.fp16 or math.isfinite(self._gradient) else "the gradient is not finite"
         if losses:
             trouble = self._watch.trouble_with(sum(losses) / (1 if self._losses_add_up else len(losses))) or trouble
+        if self._shards is not None and self._shards.total(trouble is not None)[0]:  # all must take part in a pass
+            trouble = trouble or "another process has met a spike or a value that is not finite"
         if losses or trouble:
             self._note(step, trouble, self._batches[_worst(losses)])
         if self.latest is None or step % self.every == 0:
@@ -134,18 +141,18 @@ class DiagnosticsCallback(TrainerCallback):
 
     def _diagnose(self, step: int, batch: Inputs) -> Diagnosis | None:
         try:
-            return diagnose(self.trainer.model, batch)
+            return diagnose(self._model, batch)
         except (ValueError, torch.OutOfMemoryError) as error:  # no reason to end a run
             logger.warning(f"Step {step} could not be diagnosed: {error}")
             return None
 
     def _worst_row(self, batch: Inputs) -> Inputs:
         """One row, since a run with activation checkpointing has no room for the activations of all."""
-        rows, model = [some_rows(batch, slice(row, row + 1)) for row in range(row_count(batch))], self.trainer.model
+        rows, model = [some_rows(batch, slice(row, row + 1)) for row in range(row_count(batch))], self._model
         with left_as_found(model), torch.no_grad():
             outputs = (model(**row, use_cache=False, return_dict=True) for row in rows)
             scores = [float(output.logits.abs().max() if output.loss is None else output.loss) for output in outputs]
-        return rows[_worst(scores)]
+        return with_targets(rows[_worst(scores)])
 
 
 def _worst(losses: list[float]) -> int:

@@ -35,7 +35,8 @@ def diagnose(
     The model's mode, gradients and hooks and the random state are afterwards as they were.
     """
     core = gpt2b_inside(model)
-    model = model if hasattr(model, "peft_config") else core  # DDP's wrapper would wait for the other processes
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        model = core  # the one would wait for other devices, and the other has compiled the hooks out
     with left_as_found(model):
         inputs = _model_inputs(batch, tokenizer, core.get_input_embeddings().weight.device)
         shaped = inputs["input_ids"] if "input_ids" in inputs else inputs["inputs_embeds"]
@@ -52,6 +53,8 @@ def diagnose(
             loss = getattr(model(**inputs, use_cache=False, return_dict=True), "loss", None)
             if reason is None and loss is not None:
                 torch.autograd.grad(loss, probe.anchor, allow_unused=True)
+        if callable(reshard := getattr(model, "reshard", None)):
+            reshard()  # FSDP2 keeps a root's weights gathered until a backward pass
         weights = weight_statistics(core)
 
     diagnosis = Diagnosis(
@@ -70,7 +73,7 @@ def diagnose(
 
 
 def gpt2b_inside(model: nn.Module) -> Any:
-    """The model itself, or the one that PEFT, DDP or `torch.compile` has wrapped."""
+    """The model itself, or the one that PEFT, DDP, FSDP or `torch.compile` has wrapped."""
     for module in model.modules() if isinstance(model, nn.Module) else ():
         if isinstance(module, PreTrainedModel):
             if module.config.model_type == "gpt2b":

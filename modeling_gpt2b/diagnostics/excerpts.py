@@ -27,7 +27,11 @@ def some_tokens(batch: Inputs, count: int) -> Inputs:
         for name in part.keys() & TOKEN_INPUTS:
             if part[name].shape[1:2] == (length,):
                 part[name] = part[name][:, start : start + count]
-    for name in part.keys() & {"labels", "shift_labels"}:
-        if part[name].ndim == 2 and (part[name][:, 1:] == IGNORED).all():  # all prompt, so it is scored as plain text
-            del part[name]
-    return part
+    return with_targets(part)
+
+
+def with_targets(part: Inputs) -> Inputs:
+    """A part that is all prompt loses its labels, and is then scored as plain text."""
+    labels = [name for name in ("labels", "shift_labels") if name in part and part[name].ndim == 2]
+    unscored = [name for name in labels if (part[name][:, 1:] == IGNORED).all()]
+    return {name: tensor for name, tensor in part.items() if name not in unscored}

@@ -110,14 +110,14 @@ def _jumps(diagnosis: Diagnosis, config: GPT2BConfig) -> Iterator[Finding]:
         entering = ratio(layer.residual.size, layer.growth)
         peers = written[: layer.index] + written[layer.index + 1 :]
         leaving = layer.residual.size if config.norm_position == "pre" else 0.0  # a norm sets it otherwise
-        if peers and (factor := ratio(max(written[layer.index], leaving), max(entering, statistics.median_low(peers)))):
-            if factor > OUT_OF_LINE:
-                text = (
-                    f"the activations explode. It writes {factor:.3g} times as much as the residual stream holds or "
-                    "other layers write, and drowns them. Check its weights and norms, or lower `residual_scale`."
-                )
-                yield _finding("exploding_activations", layer.index, "residual_scale", text)
-                return
+        usual = max(entering, statistics.median_low(peers or [math.inf]))
+        if (factor := ratio(max(written[layer.index], leaving), usual)) > OUT_OF_LINE:
+            text = (
+                f"the activations explode. It writes {factor:.3g} times as much as the residual stream holds or other "
+                "layers write, and drowns them. Check its weights and norms, or lower `residual_scale`."
+            )
+            yield _finding("exploding_activations", layer.index, "residual_scale", text)
+            return
         if layer.index and layer.growth < 1 / OUT_OF_LINE:
             text = (
                 f"the activations vanish. The residual stream leaves it at {layer.growth:.3g} times the size that came "

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from .results import Diagnosis, LayerStatistics, ModuleStatistics
-from .study_results import Axis, Study
+from .study_results import Study
 
 Diagnoses = Diagnosis | Mapping[str, Diagnosis]
 Measure = Callable[[Diagnosis, LayerStatistics], float | None]
@@ -162,25 +162,25 @@ def plot_expert_load(diagnosis: Diagnosis) -> Figure:
     return figure
 
 
-def plot_study(study: Study, by: Axis = "step", axis: Axes | None = None) -> Figure:
-    """Each variant's held-out loss by step or by length: the mean over its seeds, and one standard deviation."""
+def plot_study(study: Study, by: str = "step", axis: Axes | None = None) -> Figure:
+    """Held-out loss by "step", by "length" or by a varied field: the seeds' mean, and one standard deviation."""
     curves = study.curves(by)
     if axis is None:
         _, (axis,) = grid(1, scale=1.8)
+    points = list(dict.fromkeys(point for curve in curves.values() for point in curve))
+    if all(isinstance(point, int | float) for point in points):
+        points.sort()
+    # Lengths, widths and rates come in multiples, and some values are words, so only steps get a true scale.
+    places = {point: point if by == "step" else place for place, point in enumerate(points)}
     for number, curve in enumerate(curves.values()):
         means, deviations = np.array([(spread.mean, spread.deviation) for spread in curve.values()]).T
-        axis.errorbar(list(curve), means, deviations, capsize=2, **line_style(number))
-    if by == "length":
-        axis.set_xscale("log")
-        axis.minorticks_off()
-    points = sorted({point for curve in curves.values() for point in curve})
-    if len(points) <= 8:
-        axis.set_xticks(points, map(str, points))
-    axis.set(xlabel="Step" if by == "step" else "Tokens in a window", ylabel="Held-out loss")
-    axis.legend(*_legend(list(curves)), frameon=False, fontsize=8)
-    figure = axis.get_figure(root=True)
-    assert figure is not None
-    return figure
+        axis.errorbar([places[point] for point in curve], means, deviations, capsize=2, **line_style(number))
+    if by != "step" or len(points) <= 8:
+        axis.set_xticks(list(places.values()), [as_text(str(point)) for point in points])
+    axis.set(xlabel={"step": "Step", "length": "Tokens in a window"}.get(by, as_text(by)), ylabel="Held-out loss")
+    if len(curves) > 1:
+        axis.legend(*_legend(list(curves)), frameon=False, fontsize=8)
+    return axis.figure  # type: ignore[return-value]
 
 
 def by_name(diagnoses: Diagnoses) -> dict[str, Diagnosis]:

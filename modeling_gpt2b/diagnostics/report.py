@@ -48,7 +48,7 @@ def check_report_path(path: str | os.PathLike[str], overwrite: bool) -> None:
 def _picture(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=130)
-    return _address(Image.open(buffer).convert("RGB").quantize(dither=Image.Dither.NONE))
+    return _address(buffer)
 
 
 def _heat_map(attention: np.ndarray) -> str:
@@ -56,13 +56,13 @@ def _heat_map(attention: np.ndarray) -> str:
     shades = np.asarray(plots.ATTENTION_SCALE(np.nan_to_num(attention).clip(0, 1))) * (_SHADES - 1)
     image = Image.fromarray(shades.round().astype(np.uint8))
     image.putpalette(_PALETTE)
-    return _address(image)
-
-
-def _address(image: Image.Image) -> str:
     buffer = io.BytesIO()
     image.save(buffer, format="png")
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return _address(buffer)
+
+
+def _address(png: io.BytesIO) -> str:
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
 
 
 def _figure(value: float | None) -> str:

@@ -78,9 +78,12 @@ def run_study(
     shared = {"max_position_embeddings": max(lengths), **(base or {})}
     for variant in variants:  # a mistake in the last one should not cost the runs before it
         config = _config(preset, shared | variant)
+        _arguments(shared | variant, tempfile.gettempdir())
         check_length(config, length, "`length`")
         check_length(config, max(lengths), "`longer_lengths`")
-    known = {run.key: run for run in Study.load(results).runs} if results and Path(results).exists() else {}
+    known = (
+        {run.key: run for run in Study.load(results).runs} if results and Path(results).expanduser().exists() else {}
+    )
 
     source = data if isinstance(data, Source) else Source([data] if isinstance(data, str | os.PathLike) else data)
     if isinstance(tokenizer, int):
@@ -104,8 +107,7 @@ def run_study(
         facts = (train.fingerprint, [part.fingerprint for part in held_out.values()], preset, schedule, seed)
         key = hashlib.sha256(repr((facts, variant, sorted(settings.items()))).encode()).hexdigest()[:16]
         if key not in known:
-            arguments = {name: value for name, value in settings.items() if name in _TRAINING_FIELDS}
-            measured = _train(_config(preset, settings), arguments | schedule | {"seed": seed}, train, held_out)
+            measured = _train(_config(preset, settings), settings | schedule | {"seed": seed}, train, held_out)
             known[key] = Run(key, variant, seed, *measured)
             if results:
                 Study(list(known.values())).save(results)
@@ -134,6 +136,15 @@ def _config(preset: str, settings: Settings) -> GPT2BConfig:
     return GPT2BConfig.from_preset(preset, **{name: settings[name] for name in settings.keys() - _TRAINING_FIELDS})
 
 
+def _arguments(settings: Settings, folder: str) -> GPT2BTrainingArguments:
+    given = {"logging_strategy": "no", "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    given |= {"eval_strategy": "steps", "eval_steps": 1}
+    given |= {name: settings[name] for name in settings.keys() & _TRAINING_FIELDS}
+    args = GPT2BTrainingArguments(**given | {"output_dir": folder})  # type: ignore[arg-type]
+    args.per_device_eval_batch_size = args.per_device_train_batch_size
+    return args
+
+
 def _split(
     source: Source, tokenizer: PreTrainedTokenizerBase, lengths: list[int], held_out_tokens: int, cache_dir: Name | None
 ) -> tuple[PackedDataset, dict[int, PackedDataset]]:
@@ -154,14 +165,12 @@ def _split(
 
 
 def _train(
-    config: GPT2BConfig, arguments: Settings, train: PackedDataset, held_out: dict[int, PackedDataset]
+    config: GPT2BConfig, settings: Settings, train: PackedDataset, held_out: dict[int, PackedDataset]
 ) -> tuple[int, dict[int, float], dict[int, float]]:
     """The number of parameters, and the held-out loss by step and by length."""
     first, *longer = held_out
     with tempfile.TemporaryDirectory() as folder:
-        quiet = {"logging_strategy": "no", "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-        evaluation = {"eval_strategy": "steps", "per_device_eval_batch_size": arguments["per_device_train_batch_size"]}
-        args = GPT2BTrainingArguments(**quiet | evaluation | dict(arguments) | {"output_dir": folder})
+        args = _arguments(settings, folder)
         set_seed(args.seed)
         model = GPT2BForCausalLM(config)
         trainer = GPT2BTrainer(model, args, train_dataset=train, eval_dataset=held_out[first])

@@ -3,18 +3,17 @@
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .files import json_ready, write_text
 
 FORMAT_VERSION = 1
-
-Axis = Literal["step", "length"]
 
 
 @dataclass
@@ -29,6 +28,12 @@ class Run:
     @property
     def loss(self) -> float:
         return next(iter(self.by_length.values()))
+
+    def losses(self, by: str) -> dict[Any, float]:
+        if by in ("step", "length"):
+            return self.by_step if by == "step" else self.by_length
+        value = self.variant[by]
+        return {value if type(value) in (int, float) else str(value): self.loss}
 
 
 class Spread(NamedTuple):
@@ -59,25 +64,28 @@ class Study:
         """The runs whose variant has these settings."""
         return Study([run for run in self.runs if all(run.variant.get(name) == settings[name] for name in settings)])
 
-    def by_variant(self) -> dict[str, list[Run]]:
+    def by_variant(self, apart_from: str | None = None) -> dict[str, list[Run]]:
         """Each variant's runs, under a label made of the settings in which the variants differ."""
         first = self.runs[0].variant if self.runs else {}
-        common = {name for name in first if all(run.variant.get(name, ...) == first[name] for run in self.runs)}
+        unsaid = {name for name in first if all(run.variant.get(name, ...) == first[name] for run in self.runs)}
         groups: dict[str, list[Run]] = {}
         for run in self.runs:
-            label = ", ".join(f"{name}={value}" for name, value in run.variant.items() if name not in common)
-            groups.setdefault(label or "base", []).append(run)
+            said = (f"{name}={value}" for name, value in run.variant.items() if name not in {*unsaid, apart_from})
+            groups.setdefault(", ".join(said) or "base", []).append(run)
         return groups
 
-    def curves(self, by: Axis = "step") -> dict[str, dict[int, Spread]]:
-        """Each variant's held-out loss over its seeds, by training step or by window length."""
-        if by not in ("step", "length"):
-            raise ValueError(f"`by` must be 'step' or 'length', not {by!r}.")
+    def curves(self, by: str = "step") -> dict[str, dict[Any, Spread]]:
+        """Each variant's held-out loss over its seeds: by "step", by window "length", or by a field that was varied."""
+        if by not in ("step", "length") and not all(by in run.variant for run in self.runs):
+            raise ValueError(f"`by` must be 'step', 'length' or a field that every variant sets, not {by!r}.")
         curves = {}
-        for label, runs in self.by_variant().items():
-            series = [run.by_step if by == "step" else run.by_length for run in runs]
-            points = sorted({point for losses in series for point in losses})
-            curves[label] = {point: Spread.of([losses.get(point, math.nan) for losses in series]) for point in points}
+        for label, runs in self.by_variant(apart_from=by).items():
+            losses = defaultdict(list)
+            for run in runs:
+                for point, loss in run.losses(by).items():
+                    losses[point].append(loss)
+            points = sorted(losses) if all(isinstance(point, int | float) for point in losses) else losses
+            curves[label] = {point: Spread.of(losses[point]) for point in points}
         return curves
 
     def table(self) -> str:

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from importlib import resources
+from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -65,7 +66,7 @@ def _tokenizer(subject: Subject, name: str | None) -> PreTrainedTokenizerBase | 
     return load_tokenizer(name or subject)
 
 
-def _initialize(config: GPT2BConfig, dtype: str | None, device: str | None, seed: int) -> torch.nn.Module:
+def _initialize(config: GPT2BConfig, dtype: str | None, device: str | None, seed: int) -> Any:
     kind = GPT2BForCausalLM if config.is_causal else GPT2BModel
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
@@ -73,9 +74,7 @@ def _initialize(config: GPT2BConfig, dtype: str | None, device: str | None, seed
     return model.to(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
-def _diagnose_text(
-    model: torch.nn.Module, text: str, length: int, tokenizer: PreTrainedTokenizerBase | None
-) -> Diagnosis:
+def _diagnose_text(model: Any, text: str, length: int, tokenizer: PreTrainedTokenizerBase | None) -> Diagnosis:
     if tokenizer is not None:
         return diagnose(model, tokenizer(text, verbose=False)["input_ids"][:length], tokenizer)
     # To fresh weights one numbering of the words is as good as another, so no tokenizer has to be downloaded.
