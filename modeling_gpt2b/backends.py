@@ -9,6 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .cache import RingCache
 from .gpu_attention import FLASH, planned_attention
+from .gpu_support import TUNED
 from .masks import Mask
 from .ops import is_inference, is_ordinary
 from .positions import Rotation
@@ -67,7 +68,8 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale:
     """The default: the fastest kernel that this device has for the mask."""
     if not dropout and (output := _few_queries_on_cpu(query, key, value, mask, scale)) is not None:
         return output
-    if is_ordinary(query) and (output := tiled_attention(query, key, value, mask, scale, dropout)) is not None:
+    tiles = is_ordinary(query) and (query.is_cpu or (TUNED and query.is_cuda))
+    if tiles and (output := tiled_attention(query, key, value, mask, scale, dropout)) is not None:
         return output
     queries, keys = query.shape[2], key.shape[2]
     # PyTorch aligns `is_causal` to the first key, which is wrong for several queries behind a cache.

@@ -5,7 +5,7 @@ the stock loop does, and hands over to that loop whatever it does not cover.
 """
 
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,13 +24,6 @@ try:
     from .speculation import steps_for_one_row
 except ImportError:
     can_replay = None  # type: ignore[assignment]
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-    class Base(PreTrainedModel, GenerationMixin): ...
-else:
-    Base = GenerationMixin
 
 _COVERED_INPUTS = {CACHE_NAME, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
 
@@ -63,7 +56,7 @@ class Steps:
         """Leave the cache as the stock loop would."""
 
 
-class DecodingMixin(Base):
+class DecodingMixin(GenerationMixin):
     @staticmethod
     def create_masks_for_generate(attention_mask: Tensor | None, **kwargs: Any) -> Tensor | None:
         """For a static cache. The model wants the padding itself, at one length so that nothing recompiles."""

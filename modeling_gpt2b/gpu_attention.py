@@ -5,7 +5,7 @@ a plan, made once for all layers and outside the compiled blocks.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from .checks import can_read
 from .configuration_gpt2b import GPT2BConfig
-from .gpu_support import compiled, has_triton
+from .gpu_support import TUNED, compiled, has_triton
 from .layout import PADDING
 from .masks import Mask
 
@@ -59,7 +59,9 @@ class Segments(NamedTuple):
 def plan_attention(mask: Mask, config: GPT2BConfig, hidden: Tensor, dtype: torch.dtype, training: bool) -> None:
     """Set `mask.plan` if a kernel here should take this call."""
     backend, queries, half = config._attn_implementation, hidden.shape[1], dtype in (torch.float16, torch.bfloat16)
-    if not mask.aligned or not (backend == FLASH or (backend == "sdpa" and hidden.is_cuda and can_read(hidden))):
+    if not mask.aligned or not (
+        backend == FLASH or (backend == "sdpa" and TUNED and hidden.is_cuda and can_read(hidden))
+    ):
         return
     if backend == FLASH:
         if hidden.is_cuda and not half:
@@ -156,6 +158,6 @@ def _attend_with_flex(query: Tensor, key: Tensor, value: Tensor, mask: Mask, sca
     def add_bias(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return score if bias is None else score + bias(head, queries[row, query], keys[row, key])
 
-    function = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
+    function: Any = flex_attention if torch.compiler.is_compiling() else compiled(flex_attention)
     output = function(query, key, value, add_bias, mask.plan, scale, enable_gqa=query.shape[1] != key.shape[1])
-    return output.transpose(1, 2)  # type: ignore[union-attr]
+    return output.transpose(1, 2)

@@ -201,8 +201,9 @@ def project(
     width, format = x.shape[-1], projections[0].format
     rows = x.numel() // width
     if norm is not None and rows > 1:  # every program would repeat it for every row
-        normalize = F.layer_norm if norm.centered else F.rms_norm
-        x, norm = normalize(x, (width,), norm.weight, *([norm.bias] if norm.centered else []), eps=norm.eps), None  # type: ignore[arg-type]
+        gain, shift, eps, centered = norm
+        x = F.layer_norm(x, (width,), gain, shift, eps) if centered else F.rms_norm(x, (width,), gain, eps)
+        norm = None
     side_by_side = sizes if activation is None else sizes[:1]
     tiling = choose_tiling(rows, width, sum(side_by_side), format)
     block_rows = 1 if rows == 1 else min(max(16, triton.next_power_of_2(rows)), 64)

@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 
+# The tuned GPU code has not run on a GPU yet, so CUDA takes PyTorch's and Transformers' standard path unless asked.
+TUNED = os.environ.get("GPT2B_TUNED_GPU") == "1"
+
 
 @functools.cache
 def has_triton(device: torch.device) -> bool:
     """Whether Triton can run here. It builds its launchers with the system's C compiler."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     supported = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
-    return bool(supported and compiler and importlib.util.find_spec("triton"))
+    return bool(TUNED and supported and compiler and importlib.util.find_spec("triton"))
 
 
 @functools.cache

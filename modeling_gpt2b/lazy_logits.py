@@ -58,7 +58,7 @@ class LazyLogits(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self._dense().numpy(force=force)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self._dense())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

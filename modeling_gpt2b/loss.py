@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .gpu_support import has_triton
+from .gpu_support import TUNED, has_triton
 from .huge_pages import prefer_huge_pages
 from .layout import document_starts, real_tokens
 from .lazy_logits import WITHOUT_LABELS, lazy_logits
@@ -68,7 +68,7 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 def fused_head_and_loss(head: nn.Module, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
     """The summed loss and lazy logits, or None where the head has to be called."""
-    if hidden.device.type not in _CHUNK_ROWS or not is_ordinary(hidden) or not torch.is_grad_enabled():
+    if not (hidden.is_cpu or (TUNED and hidden.is_cuda)) or not is_ordinary(hidden) or not torch.is_grad_enabled():
         return None
     projection, dtype = as_projection(head), compute_dtype(hidden)
     if projection is None or projection.format != "dense" or projection.bias is not None:
@@ -125,7 +125,8 @@ class _HeadAndLoss(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=wide)
         grad_hidden = _empty(hidden, hidden.shape, wide)
         grad_weight = _empty(padded, padded.shape, wide) if ctx.needs_input_grad[1] else None
-        cross_entropy = (hidden.is_cuda and has_triton(hidden.device) and gpu_cross_entropy) or cross_entropy_in_place
+        on_triton = hidden.is_cuda and has_triton(hidden.device)
+        cross_entropy = gpu_cross_entropy if on_triton else cross_entropy_in_place
         cross_entropy = cpu_cross_entropy if _has_cpu_kernels(padded) else cross_entropy
         step = _CHUNK_ROWS[hidden.device.type]
         room = _empty(hidden, (min(step, len(hidden)), len(padded)), padded.dtype)

@@ -108,7 +108,8 @@ class GPT2BModel(GPT2BPreTrainedModel):
     ) -> GPT2BModelOutput:
         """Zeros in `attention_mask` are padding, on either side. A restart in `position_ids` begins a new document."""
         config = self.config
-        custom = attention_mask if isinstance(attention_mask, dict) else {}  # Transformers' own, by kind of layer
+        # Transformers may hand over ready-made masks, one for each kind of layer.
+        custom: dict[str, Tensor] = attention_mask if isinstance(attention_mask, dict) else {}
         attention_mask = None if custom else attention_mask
         check_shapes(config, input_ids, inputs_embeds, attention_mask, position_ids, kwargs)
         cache = self._choose_cache(take_cache(past_key_values, kwargs), use_cache, encoder_hidden_states is not None)

@@ -7,6 +7,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
+os.environ["GPT2B_TUNED_GPU"] = "1"
 if not torch.cuda.is_available():
     # Must be set before Triton is imported. Its kernels then run on the CPU, slowly.
     os.environ["TRITON_INTERPRET"] = "1"

@@ -9,7 +9,7 @@ from helpers import DEVICE, VARIANTS, assert_near, cache_of, gradients, packed, 
 from torch._dynamo.utils import counters
 from transformers import Trainer, TrainingArguments
 
-from modeling_gpt2b import GPT2BModel, gpu_attention, gpu_training
+from modeling_gpt2b import GPT2BModel, gpu_attention, gpu_training, tiled_attention
 from modeling_gpt2b.gpu_fp8 import enable_fp8
 
 ROWS = [random_ids(1, length, seed=length)[0] for length in (150, 30, 71)]
@@ -172,3 +172,12 @@ def test_fp8_gradients_point_the_same_way():
     flat = [torch.cat([grads[name].flatten().cpu() for name in list(expected)[1:]]) for grads in (actual, expected)]
     assert_near(actual["loss"], expected["loss"], torch.bfloat16)
     assert torch.cosine_similarity(*flat, dim=0) > 0.97
+
+
+@pytest.mark.parametrize("name", ["alibi", "relative", "sparse"])
+def test_plain_tiles_serve_long_inputs_without_flex_attention(name, monkeypatch):
+    monkeypatch.setattr(tiled_attention, "FEWEST_GPU_SCORES", 0)
+    monkeypatch.setattr(tiled_attention, "TILE_QUERIES", 64)
+    monkeypatch.setattr(tiled_attention, "cpu_forward_pass", None)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
+    check_gradients(name, "left", torch.bfloat16)

@@ -1,0 +1,47 @@
+# Every target sets up its own environment in .venv. To use an existing one: make test PYTHON=python
+PYTHON ?= .venv/bin/python
+# The tested release. For another, or for a CPU-only wheel from PyTorch's index: make test TORCH="torch --index-url URL"
+TORCH ?= torch==2.13.0
+OLDEST = transformers==5.17.0 huggingface_hub==1.33.0 accelerate==1.15.0
+SOURCE = modeling_gpt2b gpt2b_cli
+
+ifeq ($(PYTHON),.venv/bin/python)
+BASE = .venv/.base
+DEV = .venv/.dev
+endif
+
+.PHONY: demo test test-slow test-oldest test-gpu bench-gpu lint
+
+demo: $(BASE)
+	$(PYTHON) examples/demo.py
+
+test: $(DEV)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n 2 --dist loadfile
+
+test-slow: $(DEV)
+	$(PYTHON) -m pytest -q -m slow
+
+test-oldest: $(DEV)
+	$(PYTHON) -m pip install -q --upgrade --no-deps --target .venv-oldest $(OLDEST) httpx httpcore
+	PYTHONPATH=$(CURDIR)/.venv-oldest $(MAKE) test
+
+test-gpu: $(DEV)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/gpu
+
+bench-gpu: $(DEV)
+	GPT2B_TUNED_GPU=1 $(PYTHON) benchmarks/gpu.py $(ARGS)
+
+lint: $(DEV)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy $(SOURCE)
+
+.venv/.base: pyproject.toml
+	test -x $(PYTHON) || python3 -m venv .venv
+	$(PYTHON) -m pip install -q $(TORCH)
+	$(PYTHON) -m pip install -q -e .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(PYTHON) -m pip install -q -e ".[dev]"
+	touch $@
