@@ -15,7 +15,6 @@ from tqdm.auto import tqdm
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from modeling_gpt2b import GPT2BConfig
-from modeling_gpt2b.huge_pages import allocate
 
 from .configs import export_config
 from .families import FAMILIES
@@ -156,7 +155,7 @@ def _format(name: str, shape: torch.Size, main: Format, is_tied: bool) -> Format
 
 def _encoded(tensor: Tensor, format: Format, name: str) -> np.ndarray:
     if format in _FLOAT_TYPES:
-        return finite(allocate(tensor.shape, _FLOAT_TYPES[format]).copy_(tensor), name).view(torch.uint8).numpy()
+        return finite(tensor.to(_FLOAT_TYPES[format]).contiguous(), name).view(torch.uint8).numpy()
     chunks = finite(tensor, name).flatten(0, -2).split(_ROWS_AT_ONCE)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         return np.concatenate(

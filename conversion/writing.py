@@ -1,8 +1,7 @@
-"""Writing safetensors shards. One is filled while the last is written, and no more are ever in memory."""
+"""Writing safetensors shards, with only one shard in memory."""
 
 import json
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -10,7 +9,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from modeling_gpt2b.huge_pages import allocate
 from modeling_gpt2b.quantization import quantize_tensor
 
 from .lazy import Weights, finite
@@ -22,14 +20,11 @@ def write_weights(weights: Weights, folder: Path, dtype: torch.dtype | None, qua
     """Write `model.safetensors`, or shards and their index. Tensors are cast to any `dtype`, and then quantized."""
     contents: list[list[str]] = []
     total_bytes = 0
-    with ThreadPoolExecutor(1) as writer:
-        written: Future[None] = writer.submit(lambda: None)
-        for shard in _shards(weights, dtype, quantize):
-            written.result()
-            written = writer.submit(save_file, shard, folder / f"{len(contents)}.shard", metadata={"format": "pt"})
-            contents.append(list(shard))
-            total_bytes += _bytes(shard)
-        written.result()
+    for shard in _shards(weights, dtype, quantize):
+        save_file(shard, folder / f"{len(contents)}.shard", metadata={"format": "pt"})
+        contents.append(list(shard))
+        total_bytes += _bytes(shard)
+        shard.clear()  # before the next is filled
 
     if len(contents) == 1:
         (folder / "0.shard").rename(folder / "model.safetensors")
@@ -47,8 +42,7 @@ def _shards(weights: Weights, dtype: torch.dtype | None, quantize: str | None) -
     shard: dict[str, Tensor] = {}
     for name, read in tqdm(weights.items(), "Converting", unit=" tensors", leave=False, disable=None):
         # The copy frees a slice from its parent, and parts tensors that share memory, which safetensors refuses.
-        tensor = read()
-        tensor = finite(allocate(tensor.shape, dtype or tensor.dtype).copy_(tensor), name)
+        tensor = finite(read().to(dtype=dtype, memory_format=torch.contiguous_format, copy=True), name)
         stored = quantize_tensor(name, tensor, quantize) if quantize else {name: tensor}
         if shard and _bytes(shard) + _bytes(stored) > SHARD_BYTES:
             yield shard
