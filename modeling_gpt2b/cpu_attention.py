@@ -31,7 +31,7 @@ def _score(tile: Any, query: Any, keys: Any, count: int, width: int, added: Any,
         if added and largest(keep_first(load(added + first, left), left, _HIDDEN)) <= _HIDDEN:
             store(scores + first, splat(0), LANES)
         else:
-            dense_tile(tile, query, 1, keys + first * width, left, width, scores + first)
+            dense_tile(tile, query, keys + first * width, (1, left, width), (width, 16 * width), scores + first)
     highest = splat(_HIDDEN)
     for first in range(0, count, LANES):
         value = load(scores + first, LANES)

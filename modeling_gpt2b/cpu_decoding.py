@@ -10,8 +10,10 @@ from transformers.cache_utils import Cache
 
 from .cache import GrowingLayer, RingCache
 from .cpu_attention import MAX_HEAD_DIM
+from .cpu_experts import MAX_PICKS
 from .cpu_graph import Graph
 from .cpu_linear import FLOAT_DTYPES
+from .cpu_tiles import INTEGER_PRODUCTS
 from .ops import is_inference
 from .replaying import is_replayable
 from .versions import cache_field
@@ -26,6 +28,11 @@ def can_replay(model: Any, config: GenerationConfig, cache: Cache, mask: Tensor 
         return False
     fits = model.device.type == "cpu" and model.dtype in FLOAT_DTYPES and model.config.head_dim <= MAX_HEAD_DIM
     layers: Any = cache.layers
+    # Without their kernels, a recording would keep every weight dequantized, or run every expert.
+    if getattr(model, "is_quantized", False) and not INTEGER_PRODUCTS:
+        return False
+    if model.config.num_experts and len(layers[0].keys) * model.config.num_experts_per_tok > MAX_PICKS:
+        return False
     return (
         fits
         and is_replayable(model, cache, mask)

@@ -37,10 +37,11 @@ def _picked_product(
             count = min(STRIP, stop - strip)
             for column in range(0, count, tile_outputs):
                 weights = weight + (expert * stacked + strip + column) * width
+                part, walk = (1, count - column, width), (width, tile_outputs * width)
                 for pick in range(first, last):
                     if chosen[pick] == expert:
                         target = sums + pick * STRIP + column
-                        dense_tile(tile, x + pick // repeats * width, 1, weights, count - column, width, target)
+                        dense_tile(tile, x + pick // repeats * width, weights, part, walk, target)
             for pick in range(first, last):
                 if chosen[pick] == expert:
                     finish(sums + pick * STRIP, count, strip, pick * outputs + strip, own_ending)

@@ -9,6 +9,8 @@ from .cpu_vectors import LANES, fields, scratch, store
 
 MAX_DENSE_ROWS = 16
 _SUMS = MAX_DENSE_ROWS * STRIP
+_BLOCK = 16  # outputs of each run that are finished together
+_AHEAD = 512  # weights prefetched in each run
 
 
 @helper
@@ -22,17 +24,24 @@ def dense_product(thread: int, threads: int, tile: Any, x: Any, weight: Any, siz
     """`finish(x @ weight.T)` for up to MAX_DENSE_ROWS rows."""
     tile_rows, tile_outputs, _ = fields(tile)
     rows, width, outputs = sizes
-    sums = scratch(_SUMS)
+    latest, sums = scratch(_SUMS), scratch(_SUMS)
     start, stop = own_outputs(outputs, tile_outputs, thread, threads)
-    for strip in range(start, stop, STRIP):
-        count = min(STRIP, stop - strip)
-        for column in range(0, count, tile_outputs):
-            weights = weight + (strip + column) * width
+    # A tile's outputs lie far apart, so that each reads its own long run of memory from start to end.
+    run = (stop - start + tile_outputs - 1) // tile_outputs
+    for first in range(start, start + run, _BLOCK):
+        count = min(_BLOCK, start + run - first)
+        for i in range(count):
+            weights, left = weight + (first + i) * width, (stop - first - i + run - 1) // run
             for row in range(0, rows, tile_rows):
-                target = sums + row * STRIP + column
-                dense_tile(tile, x + row * width, rows - row, weights, count - column, width, target)
+                part = (rows - row, left, width)
+                dense_tile(tile, x + row * width, weights, part, (run * width, _AHEAD), latest + row * STRIP)
+            for row in range(rows):
+                for output in range(tile_outputs):
+                    sums[row * STRIP + output * _BLOCK + i] = latest[row * STRIP + output]
         for row in range(rows):
-            finish(sums + row * STRIP, count, strip, row * outputs + strip, ending)
+            for output in range(tile_outputs):
+                column, done = first + output * run, sums + row * STRIP + output * _BLOCK
+                finish(done, min(count, stop - column), column, row * outputs + column, ending)
 
 
 @kernel

@@ -5,7 +5,7 @@ Python unrolls them while Numba compiles, so one definition serves every vector 
 
 from typing import Any, NamedTuple
 
-from .cpu_vectors import ARM, FEATURES, FLOATS, I8, I16, I32, I64, LANES, call, constant, read, repeat, widen
+from .cpu_vectors import ARM, FEATURES, FLOATS, I8, I16, I32, I64, LANES, REGISTERS, call, constant, read, repeat, widen
 
 try:
     from llvmlite import ir
@@ -23,7 +23,7 @@ STRIP = 96
 GROUP_WORDS = 10
 _WORDS, _BYTES, _HALVES = ir.VectorType(I32, LANES), ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 _LINES_AHEAD = 96
-# Weights are read once. AMD's CPUs gain from being told so; Intel's would drop the lines before they are used.
+# Integer weights are read once. AMD's CPUs gain from being told so; Intel's would drop the lines before they are used.
 _LOCALITY = 0 if AMD else 2
 
 
@@ -49,7 +49,7 @@ def _at_most(builder: Any, value: int, limit: Any) -> Any:
     return call(builder, "llvm.smin", I64, I64(value), limit)
 
 
-def _prefetch(builder: Any, address: Any, locality: int = _LOCALITY) -> None:
+def _prefetch(builder: Any, address: Any, locality: int = 3) -> None:
     call(
         builder,
         "llvm.prefetch",
@@ -69,9 +69,9 @@ def _lanes(builder: Any, first: Any, second: Any, lanes: range) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
-def _totals(builder: Any, vectors: list[Any]) -> Any:
-    """One vector of the totals of up to LANES vectors, by adding neighbouring lanes of two vectors at a time."""
-    for _ in range(LANES.bit_length() - 1):
+def _totals(builder: Any, vectors: list[Any], run: int) -> Any:
+    """One vector of the totals of each `run` of lanes, by adding neighbouring lanes of two vectors at a time."""
+    for _ in range(run.bit_length() - 1):
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
         vectors = [builder.fadd(*(_lanes(builder, a, b, range(odd, 2 * LANES, 2)) for odd in (0, 1))) for a, b in pairs]
     return vectors[0]
@@ -91,63 +91,71 @@ def _multiply_add(builder: Any, slot: Any, x: Any, y: Any) -> None:
 
 @intrinsic
 def prefetch(typing: Any, pointer: Any) -> Any:
-    """Start to fetch memory that will be read once. The address need not be valid."""
+    """Start to fetch memory. The address need not be valid."""
     return types.none(pointer), lambda context, builder, _, values: _prefetch(builder, *values)
 
 
 @intrinsic
-def dense_tile(typing: Any, tile: Any, x: Any, rows: Any, weight: Any, outputs: Any, width: Any, sums: Any) -> Any:
-    """sums[r, o] = x[r] · weight[o]. `rows` and `outputs` say how many are left."""
+def dense_tile(typing: Any, tile: Any, x: Any, weight: Any, sizes: Any, walk: Any, sums: Any) -> Any:
+    """sums[r, o] = x[r] · weight[o], for `sizes` (rows left, outputs left, width).
+
+    `walk` is (stride between the tile's outputs, how far ahead to prefetch). A tile with more sums than there are
+    registers keeps two rows in each, and so reads the rows half as often for each weight.
+    """
     shape = tile.value
     paired = PAIRED_BFLOAT16 and x.stored == weight.stored == "bfloat16"
-    step = 2 * LANES if paired else LANES
+    sharing = 2 if shape.rows * shape.outputs > REGISTERS else 1
+    step = (2 * LANES if paired else LANES) // sharing
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-        _, x_start, rows, weight_start, outputs, width, sums = values
+        rows, outputs, width = cgutils.unpack_tuple(builder, values[3])
+        stride, ahead = cgutils.unpack_tuple(builder, values[4])
 
-        def operand(start: Any, pointer: Any, offset: Any, mask: Any) -> Any:
-            kind, address = ir.VectorType(pointer.element, step), _at(builder, start, offset)
+        def operand(starts: list[Any], pointer: Any, offset: Any, mask: Any) -> Any:
+            kind, addresses = ir.VectorType(pointer.element, step), [_at(builder, start, offset) for start in starts]
             if mask is None:
-                value = read(builder, address, kind)
+                parts = [read(builder, address, kind) for address in addresses]
             else:
-                value = call(builder, "llvm.masked.load", kind, address, I32(1), mask, kind(None))
+                parts = [call(builder, "llvm.masked.load", kind, at, I32(1), mask, kind(None)) for at in addresses]
+            value = _lanes(builder, parts[0], parts[-1], range(step * sharing))
             return builder.bitcast(value, _BFLOATS) if paired else widen(builder, value, pointer.stored)
 
         def accumulate(offset: Any, mask: Any = None) -> None:
-            weights = [operand(start, weight, offset, mask) for start in weight_rows]
-            for start, row_sums in zip(x_rows, partial, strict=True):
-                inputs = operand(start, x, offset, mask)
-                for w, slot in zip(weights, row_sums, strict=True):
-                    _multiply_add(builder, slot, inputs, w)
+            inputs = [operand(x_rows[row : row + sharing], x, offset, mask) for row in range(0, shape.rows, sharing)]
+            for output, start in enumerate(weight_rows):
+                weights = operand([start], weight, offset, mask)
+                for value, slots in zip(inputs, partial, strict=True):
+                    _multiply_add(builder, slots[output], value, weights)
 
-        x_rows = _row_starts(builder, x_start, shape.rows, rows, width)
-        weight_rows = _row_starts(builder, weight_start, shape.outputs, outputs, width)
-        partial = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in weight_rows] for _ in x_rows]
+        x_rows = _row_starts(builder, values[1], shape.rows, rows, width)
+        weight_rows = _row_starts(builder, values[2], shape.outputs, outputs, stride)
+        partial = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in weight_rows] for _ in x_rows[::sharing]]
         whole = builder.and_(width, I64(-step))
-        next_tile = builder.mul(width, I64(shape.outputs))
         with cgutils.for_range_slice(builder, I64(0), whole, I64(step)) as (offset, _):
             for start in weight_rows:
-                _prefetch(builder, _at(builder, start, builder.add(offset, next_tile)))
+                _prefetch(builder, _at(builder, start, builder.add(offset, ahead)))
             accumulate(offset)
         with builder.if_then(builder.icmp_signed("<", whole, width), likely=False):
             left = repeat(builder, builder.trunc(builder.sub(width, whole), I16), step)
             accumulate(whole, builder.icmp_signed("<", ir.VectorType(I16, step)(list(range(step))), left))
-        together = LANES // shape.outputs
-        for first in range(0, shape.rows, together):
+        together = LANES // (shape.outputs * sharing)
+        for first in range(0, len(partial), together):
             batch = partial[first : first + together]
-            totals = _totals(builder, [builder.load(slot) for row_sums in batch for slot in row_sums])
-            for row in range(len(batch)):
-                part = _lanes(builder, totals, totals, range(row * shape.outputs, (row + 1) * shape.outputs))
-                _write(builder, part, _at(builder, sums, (first + row) * STRIP))
+            totals = _totals(builder, [builder.load(slot) for slots in batch for slot in slots], LANES // sharing)
+            for row in range(len(batch) * sharing):
+                lane = row // sharing * sharing * shape.outputs + row % sharing
+                part = _lanes(builder, totals, totals, range(lane, lane + sharing * shape.outputs, sharing))
+                _write(builder, part, _at(builder, values[5], (first * sharing + row) * STRIP))
 
-    return types.none(tile, x, types.int64, weight, types.int64, types.int64, sums), emit
+    return types.none(tile, x, weight, types.UniTuple(types.int64, 3), types.UniTuple(types.int64, 2), sums), emit
 
 
 @intrinsic
 def panel_tile(typing: Any, tile: Any, x: Any, weight: Any, sizes: Any, ahead: Any, sums: Any) -> Any:
-    """sums[o, r] += weight[o, :depth] · x[:, r], for transposed rows [depth, tile.rows]. It prefetches `ahead`.
+    """sums[o, r] += weight[o, :depth] · x[:, r], for transposed rows [depth, tile.rows].
 
-    `sizes` is (outputs left, depth, words in a row of weights). With 16 `bits`, each word of both holds a pair of bfloat16.
+    `sizes` is (outputs left, depth, words in a row of weights), and `ahead` is a row to prefetch. With 16 `bits`,
+    each word of both operands holds a pair of bfloat16.
     """
     shape = tile.value
     kind = _BFLOATS if shape.bits == 16 else FLOATS
@@ -233,7 +241,7 @@ def integer_tile(typing: Any, tile: Any, x: Any, weight: Any, scales: Any, outpu
             words = group_in(weight, 16 * shape.bits)
             for start in words[:: 16 // LANES]:
                 for line in range(shape.bits):
-                    _prefetch(builder, _at(builder, start, 16 * (line + _LINES_AHEAD)))
+                    _prefetch(builder, _at(builder, start, 16 * (line + _LINES_AHEAD)), _LOCALITY)
             exact = [[_WORDS(None) if ARM else x_word(row, 9)] * len(columns) for row in range(shape.rows)]
             for quad in range(8):
                 codes = [_quad(builder, start, shape.bits, quad) for start in words]

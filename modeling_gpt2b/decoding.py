@@ -163,7 +163,9 @@ class DecodingMixin(GenerationMixin):
         if positions.is_cuda and can_graph(self, config, cache, mask, keeps_cache, most):
             return GraphedSteps(self, cache, mask, positions, keeps_cache, most)
         if can_replay is not None and can_replay(self, config, cache, mask, most):
-            if len(ids) == 1 and (speculate := getattr(config, "_speculate", True)) is not False:
+            # With experts, every further token in a step reads further weights.
+            speculate = getattr(config, "_speculate", not self.config.num_experts)
+            if len(ids) == 1 and speculate is not False:
                 return steps_for_one_row(
                     ids, None if speculate is True else speculate, self, cache, mask, positions, most
                 )

@@ -33,10 +33,12 @@ class GPT2BQuantizationConfig(QuantizationConfigMixin):
         self.quant_method, self.format, self.format_version = METHOD, format, format_version  # type: ignore[assignment]
 
 
-def _replacement(module_name: str, format: str) -> tuple[Any, str] | None:
+def _replacement(module_name: str, shape: torch.Size, format: str) -> tuple[Any, str] | None:
     """The class that takes a module's place, and its format."""
     if _BLOCK_LINEAR.fullmatch(module_name):
-        return QuantizedLinear, format
+        # Grouped keys and values are few, and each of their errors reaches several heads.
+        grouped = module_name.endswith(("k_proj", "v_proj")) and shape[0] < shape[1]
+        return QuantizedLinear, "int6" if grouped and format == "int4" else format
     kind = {"embed_tokens": QuantizedEmbedding, "lm_head": QuantizedHead}.get(module_name.removeprefix("model."))
     return None if kind is None else (kind, FORMATS[format])
 
@@ -44,7 +46,7 @@ def _replacement(module_name: str, format: str) -> tuple[Any, str] | None:
 def quantize_tensor(name: str, tensor: Tensor, format: str) -> dict[str, Tensor]:
     """What a quantized checkpoint holds in place of one tensor of a dense one. Many tensors stay as they are."""
     module_name, _, leaf = name.rpartition(".")
-    if leaf != "weight" or (replacement := _replacement(module_name, format)) is None:
+    if leaf != "weight" or (replacement := _replacement(module_name, tensor.shape, format)) is None:
         return {name: tensor}
     try:
         stored = replacement[0].quantize(tensor, replacement[1])
@@ -79,9 +81,10 @@ class GPT2BQuantizer(HfQuantizer):
     def _swap_leaves(self, model: Any) -> None:
         format, tied = self.quantization_config.format, "lm_head.weight" in model.all_tied_weights_keys
         for name in [name for name, _ in model.named_modules()]:
-            if (replacement := _replacement(name, format)) is None:
-                continue
             dense = model.get_submodule(name)
+            is_leaf = isinstance(dense, nn.Linear | nn.Embedding)
+            if not is_leaf or (replacement := _replacement(name, dense.weight.shape, format)) is None:
+                continue
             module = replacement[0](dense, replacement[1])
             if name == "lm_head" and tied:
                 shared = dict(model.get_input_embeddings().named_parameters())

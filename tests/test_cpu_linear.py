@@ -57,11 +57,12 @@ def reference(x, projections, norm, activation, residual):
 )
 def test_project_equals_the_formula(dtype, format, rows, width, outputs, count, centered, activation, extras):
     torch.manual_seed(rows * width)
-    x = (torch.randn(1, width, rows) + 0.5).to(dtype).transpose(1, 2)
+    x = (torch.randn(width, rows) + 0.5).to(dtype).T
+    x = x[None] if outputs % 2 else x
     projections = [layer(outputs, width, dtype, format, extras) for _ in range(count)]
     gain, shift = torch.randn(2, width).to(dtype)
     norm = None if centered is None else Norm(gain, shift if extras else None, 1e-5, centered)
-    residual = torch.randn(1, rows, outputs).to(dtype) if extras and (activation or count == 1) else None
+    residual = torch.randn(*x.shape[:-1], outputs).to(dtype) if extras and (activation or count == 1) else None
     arguments = (x, projections, norm, activation, residual)
     for actual, expected in zip(project(*arguments), reference(*arguments), strict=True):
         assert actual.dtype == dtype

@@ -1,6 +1,9 @@
 """Quantized formats and models: what is stored, what loads, and what they compute."""
 
 import json
+import os
+import subprocess
+import sys
 
 import gguf
 import pytest
@@ -89,6 +92,22 @@ def test_quantized_model_is_near_the_dense_one_and_reloads_exactly(tmp_path, for
     reference = reloaded(ids).logits
     assert relative_error(logits, reference) < 0.03
     assert_close(reloaded.dequantize()(ids).logits, reference)
+
+
+@pytest.mark.slow
+def test_a_quantized_checkpoint_generates_as_remote_code(tmp_path):
+    model, ids = quantized(tmp_path, "int4"), random_ids(1, 6)
+    model.save_pretrained(tmp_path / "small")
+    script = f"""
+import sys, torch
+sys.modules["modeling_gpt2b"] = None
+from transformers import AutoModelForCausalLM
+model = AutoModelForCausalLM.from_pretrained("small", trust_remote_code=True)
+print(model.generate(torch.tensor({ids.tolist()}), max_new_tokens=9).tolist())
+"""
+    environment = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
+    assert output.splitlines()[-1] == str(model.generate(ids, max_new_tokens=9).tolist())
 
 
 def test_tensor_by_tensor_gives_the_saved_checkpoint(tmp_path):
