@@ -1,6 +1,7 @@
 """Diagnostics during training. They are an extra pass over the step's own batch, so the run itself does not change."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ class DiagnosticsCallback(TrainerCallback):
     def _reset(self) -> None:
         self.latest: Diagnosis | None = None
         self.alarms: list[Alarm] = []
-        self._watch, self._in_trouble = LossWatch(), False
+        self._watch, self._in_trouble, self._is_first_step = LossWatch(), False, True
         self._sound: tuple[Diagnosis | None, int] = None, 0  # the last diagnosis of a step without trouble
         self._unsent: dict[str, float] = {}
         # Of the step that is running:
@@ -105,7 +106,8 @@ class DiagnosticsCallback(TrainerCallback):
             trouble = trouble or "another process has met a spike or a value that is not finite"
         if losses or trouble:
             self._note(step, trouble, self._batches[_worst(losses)])
-        if self.latest is None or step % self.every == 0:
+        if self._is_first_step or step % self.every == 0:
+            self._is_first_step = False
             self._measure(step)
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -123,7 +125,7 @@ class DiagnosticsCallback(TrainerCallback):
     def _note(self, step: int, trouble: str | None, batch: Inputs) -> None:
         """Only the first step of a bad stretch is looked into. It is the one that shows the cause."""
         is_new, self._in_trouble = trouble is not None and not self._in_trouble, trouble is not None
-        if is_new and (diagnosis := self._diagnose(step, self._worst_row(batch))):
+        if is_new and (diagnosis := self._diagnose(step, lambda: self._worst_row(batch))):
             layer, explanation = first_affected(diagnosis, *self._sound)
             self.alarms.append(Alarm(step, layer, f"Step {step}: {trouble}. {explanation}", diagnosis))
             logger.warning(self.alarms[-1].message)
@@ -131,7 +133,7 @@ class DiagnosticsCallback(TrainerCallback):
                 self._unsent["diagnostics/first_layer_affected"] = layer
 
     def _measure(self, step: int) -> None:
-        if diagnosis := self._diagnose(step, some_tokens(self._batches[0], self.max_tokens)):
+        if diagnosis := self._diagnose(step, lambda: some_tokens(self._batches[0], self.max_tokens)):
             if not self._in_trouble:
                 for finding in diagnosis.findings_since(self.latest) if self.trainer.is_world_process_zero() else ():
                     logger.warning(f"Step {step}. {finding}")
@@ -139,10 +141,10 @@ class DiagnosticsCallback(TrainerCallback):
             self.latest = diagnosis
             self._unsent |= {f"diagnostics/{name}": value for name, value in diagnosis.scalars().items()}
 
-    def _diagnose(self, step: int, batch: Inputs) -> Diagnosis | None:
+    def _diagnose(self, step: int, choose_batch: Callable[[], Inputs]) -> Diagnosis | None:
         try:
-            return diagnose(self._model, batch)
-        except (ValueError, torch.OutOfMemoryError) as error:  # no reason to end a run
+            return diagnose(self._model, choose_batch())
+        except (ValueError, RuntimeError) as error:  # such as too little memory, which is no reason to end a run
             logger.warning(f"Step {step} could not be diagnosed: {error}")
             return None
 

@@ -32,8 +32,9 @@ def summarize(tensor: Tensor, histogram: bool = False) -> Summary:
     pieces, counts = [], []
     for piece in values.split(_piece_size(values)):
         piece = _widened(piece) / unit
-        if histogram:
-            counts.append(piece.histc(BINS, low / unit, high / unit).long())
+        if histogram:  # `histc` raises on a GPU when deterministic algorithms are asked for
+            places = (piece - low / unit).mul_(BINS * unit / (high - low)).clamp_(0, BINS - 1)
+            counts.append(places.to(torch.uint8).bincount(minlength=BINS))
         nonzero, mean = piece.sign().abs_().sum(), piece.mean()
         pieces.append(torch.stack((mean.new_tensor(len(piece)), nonzero, mean, piece.sub_(mean).square_().sum())))
     sizes, nonzero, means, squares = torch.stack(pieces).cpu().double().T

@@ -142,6 +142,16 @@ def test_an_excerpt_skips_left_padding_and_needs_no_answer():
     }
 
 
+def test_a_step_that_cannot_be_diagnosed_does_not_end_the_run(tmp_path):
+    def run_out_of_memory(module, args):
+        if not module.training:
+            raise torch.OutOfMemoryError
+
+    trainer = build(tmp_path, max_steps=2)
+    trainer.model.model.norm.register_forward_pre_hook(run_out_of_memory)
+    assert watch(trainer).latest is None and trainer.state.global_step == 2
+
+
 def test_mistakes_are_named(tmp_path):
     with pytest.raises(TypeError, match="Pass the trainer"):
         DiagnosticsCallback(100)
