@@ -51,7 +51,7 @@ class LoadingMixin(Base):
             raise
 
     @classmethod
-    def _load_pretrained_model(  # type: ignore[override]
+    def _load_pretrained_model(
         cls, model: Any, state_dict: Any, checkpoint_files: list[str] | None, *args: Any, **kwargs: Any
     ) -> Any:
         for path in checkpoint_files or []:

@@ -61,4 +61,4 @@ def load_model(
     device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     dtype = getattr(torch, dtype) if isinstance(dtype, str) and dtype != "auto" else dtype
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto", trust_remote_code=False)
-    return model.to(device)  # type: ignore[arg-type]
+    return model.to(device)

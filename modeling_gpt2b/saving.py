@@ -130,7 +130,7 @@ class SavingMixin(Base):
         """Give the card rows about the training that led to the present weights. A later call replaces them."""
         self._history.record_training(details, self.named_parameters())
 
-    def save_pretrained(  # type: ignore[override]
+    def save_pretrained(
         self,
         save_directory: str | os.PathLike[str],
         is_main_process: bool = True,
@@ -167,7 +167,7 @@ class SavingMixin(Base):
         # Transformers' own barrier comes before the files are renamed.
         self.barrier_after_gathered_checkpoint_save(getattr(self.config, "distributed_config", None))
 
-    def push_to_hub(  # type: ignore[override]
+    def push_to_hub(
         self, repo_id: str, *, max_shard_size: int | str = "50GB", tags: list[str] | str | None = None, **options: Any
     ) -> Any:
         """Upload the weights, the code, the generation config and a model card. Takes Transformers' usual options."""
