@@ -112,6 +112,7 @@ class GPT2BTrainingArguments(TrainingArguments):
                 self.compress_activations
                 and (self.gradient_checkpointing or vars(self).get("activation_checkpointing"))
             ),
+            "Checkpoints need one folder that all machines share. Drop save_on_each_node.": self.save_on_each_node,
             "ignore_data_skip would repeat data, and resuming costs nothing here. Drop it.": self.ignore_data_skip,
             "offload moves state from a GPU to the host, and this run has no GPU. Use low_memory.": (
                 self.offload and self.use_cpu

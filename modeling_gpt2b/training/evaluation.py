@@ -50,7 +50,7 @@ def evaluate(
 
     Plain text gets no end token, and its first token is context only. Of pairs and chats, the answers are scored.
     """
-    context = context or min(model.config.max_position_embeddings, DEFAULT_CONTEXT)
+    context = min(model.config.max_position_embeddings, DEFAULT_CONTEXT) if context is None else context
     stride = max(context // 2, 1) if stride is None else stride
     check_length(model.config, context, "--context")
     if not 1 <= stride <= context:

@@ -11,7 +11,7 @@ import torch
 from transformers.training_args import OptimizerNames
 
 from ..data import PreparedData
-from ..folders import MODEL_FILES, staged_folder
+from ..folders import MODEL_FILES, output_folder
 from ..uploading import upload_model
 from .checkpoints import naming_write_errors
 from .job import Job
@@ -34,7 +34,7 @@ def export(trainer: GPT2BTrainer, job: Job, data: PreparedData, build_model: Cal
     for name in [name for name in rows if name.startswith("Held-out") and "before" not in name]:
         del (rows if args.eval_with_ema else average_rows)[name]
     # Every process takes part in gathering the weights, and only the first one writes.
-    staged = staged_folder(folder, f"{MODEL_FILES}|ema|adapter") if args.should_save else nullcontext(folder)
+    staged = output_folder(folder, True, f"{MODEL_FILES}|ema|adapter") if args.should_save else nullcontext(folder)
     with naming_write_errors(folder), staged as staging:
         outputs = {staging: rows} | ({staging / "ema": average_rows} if args.ema else {})
         for target, details in outputs.items():
@@ -46,8 +46,8 @@ def export(trainer: GPT2BTrainer, job: Job, data: PreparedData, build_model: Cal
                 _merge_adapter(trainer, build_model, target, details)
             (staging / RESULTS).write_text(json.dumps(results | {"log": trainer.state.log_history}, indent=1))
             _draw_curve(trainer.state.log_history, staging / CURVE)
+            files = {path.name: folder / path.name for path in staging.iterdir() if path.is_file()}
     if args.push_to_hub and args.should_save:
-        files = {path.name: path for path in folder.iterdir() if path.is_file() and not path.name.startswith(".")}
         upload_model(files, str(trainer.hub_model_id), token=args.hub_token, revision=args.hub_revision)
     trainer.parallel.wait()
     return results

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..gpu_support import TUNED
+
 try:
     from .cpu_kernels import adamw_8bit
 except ImportError:
@@ -124,15 +126,16 @@ def _step(group: dict[str, Any], count: int) -> Step:
 
 def _update(tensors: list[Tensor], step: Step, seed: int) -> None:
     weight, count = tensors[0], len(tensors[0])
-    if weight.is_cuda:
+    if weight.is_cuda and TUNED:
         numbers = torch.tensor(step).to(weight.device, non_blocking=True)  # floats would each be compiled in
         compiled(adamw_reference)(*tensors, numbers, torch.tensor(seed).to(weight.device, non_blocking=True))
     elif weight.is_cpu and tensors[2].dtype == torch.int8 and adamw_8bit is not None:
         adamw_8bit(*tensors, count, *step, seed, RMS_OFFSET, weight.dtype == torch.bfloat16)
         torch.autograd.graph.increment_version(weight)
     else:
-        for start in range(0, count, CHUNK):
-            adamw_reference(*(tensor[start : start + CHUNK] for tensor in tensors), step, seed + start)  # type: ignore[call-arg]
+        size = CHUNK if weight.is_cpu else 64 * CHUNK
+        for start in range(0, count, size):
+            adamw_reference(*(tensor[start : start + size] for tensor in tensors), step, seed + start)  # type: ignore[call-arg]
 
 
 def adamw_reference(weight: Tensor, grad: Tensor, mean: Tensor, spread: Tensor, step: Any, seed: Any) -> None:
@@ -164,4 +167,4 @@ def adamw_reference(weight: Tensor, grad: Tensor, mean: Tensor, spread: Tensor, 
 @functools.cache
 def compiled(reference: Callable[..., Any]) -> Callable[..., Any]:
     """On a GPU, a reference becomes the kernel."""
-    return torch.compile(reference, dynamic=True)
+    return torch.compile(reference, dynamic=True) if TUNED else reference

@@ -26,7 +26,7 @@ from .job import GPT2_TOKENIZER, Job, token_count
 from .memory import GIB, Setting, available_memory, check_fit
 from .planning import default_batch_size, stored_config, window_length
 from .trainer import GPT2BTrainer
-from .weights import add_lora, weights_fingerprint
+from .weights import add_lora, load_base, weights_fingerprint
 
 EVALUATION_SHARE = 0.05  # of the tokens trained on: what one evaluation of a split made here may cost
 
@@ -71,7 +71,7 @@ def _train(job: Job, args: GPT2BTrainingArguments, given: Collection[str]) -> di
         set_seed(args.seed)
         dtype = torch.bfloat16 if args.bf16_weights else torch.float32
         if job.model:
-            return GPT2BForCausalLM.from_pretrained(model_name(job.model), config=config, dtype=dtype)
+            return load_base(model_name(job.model), config, dtype)
         return GPT2BForCausalLM._from_config(config, dtype=dtype)
 
     model = build_model()

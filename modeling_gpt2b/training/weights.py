@@ -6,8 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers.utils import cached_file
+
+from ..configuration_gpt2b import GPT2BConfig
+from ..modeling_gpt2b import GPT2BForCausalLM
 
 
 def without_adapter(model: Any) -> Any:
@@ -36,6 +41,19 @@ def set_dtypes(model: Any, bf16_weights: bool) -> None:
         else:
             dtype = torch.bfloat16 if bf16_weights and not adapted else torch.float32
         weight.data = weight.data.to(dtype).contiguous()
+
+
+def load_base(name: str, config: GPT2BConfig, dtype: torch.dtype) -> Any:
+    """`from_pretrained`, which would hold all of an fp32 file in memory beside the bf16 weights it makes of it."""
+    if dtype == torch.float32 or config.dtype != torch.float32:
+        return GPT2BForCausalLM.from_pretrained(name, config=config, dtype=dtype)
+    model = GPT2BForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)  # mapped, and not yet read
+    weights, folder = dict(model.named_parameters()), Path(cached_file(name, "config.json")).parent
+    for path in list(folder.glob("model.safetensors")) or folder.glob("model-*-of-*.safetensors"):
+        with safe_open(path, "pt", backend="pread") as file:
+            for key in weights.keys() & file.keys():
+                weights[key].data = file.get_tensor(key).to(dtype)
+    return model.to(dtype)
 
 
 def add_lora(model: Any, rank: int) -> Any:

@@ -35,7 +35,8 @@ def test_pretraining_from_a_yaml_file_ends_with_a_model_a_card_and_a_curve(tmp_p
     model, tokenizer = AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
     assert results["steps"] == 20 and results["eval_perplexity"] < results["eval_perplexity_before"] / 3
     assert (model.config.vocab_size, model.config.layer_norm_eps) == (len(tokenizer), 1e-6) == (300, 1e-6)
-    assert model.generation_config.eos_token_id == model.config.eos_token_id == tokenizer.eos_token_id
+    assert model.config.eos_token_id == tokenizer.eos_token_id == 0
+    assert model.generation_config.eos_token_id in (0, [0])
     card = (out / "README.md").read_text()
     assert f"{results['eval_perplexity']:.1f}"[:3] in card and "lighthouse.txt" in card and "untrained" not in card
     assert str(tmp_path) not in card and "partial" not in card

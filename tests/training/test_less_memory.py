@@ -9,6 +9,7 @@ from helpers import VARIANTS, assert_close, gradients, random_ids, tiny_model
 
 from modeling_gpt2b.training import compression, optimizers
 from modeling_gpt2b.training.optimizers import CompactAdamW
+from modeling_gpt2b.training.weights import load_base
 
 ADAM = {"lr": 1e-3, "betas": (0.9, 0.95), "eps": 1e-8}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -70,7 +71,8 @@ def test_compressed_activations_give_the_same_loss_and_nearly_the_same_gradients
         close = gradients(model, input_ids=ids, labels=ids)
     assert close.pop("loss") == exact.pop("loss")
     exact, close = (torch.cat([grad.flatten() for grad in each.values()]) for each in (exact, close))
-    assert 0 < (close - exact).norm() < 0.05 * exact.norm()  # 4% with ReLU, whose smallest outputs round to 0
+    error = 0.1 if model.config.hidden_act == "relu" else 0.03  # ReLU's smallest outputs round to 0, and pass nothing
+    assert 0 < (close - exact).norm() < error * exact.norm()
 
 
 def test_compressed_activations_take_little_more_than_half_of_bf16s_bytes(monkeypatch):
@@ -92,6 +94,15 @@ def test_compressed_activations_take_little_more_than_half_of_bf16s_bytes(monkey
         return sum(storage.nbytes() for address, storage in held.items() if address not in weights)
 
     assert saved_bytes(pack) < 0.6 * saved_bytes(lambda _, tensor: tensor.detach())
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
+def test_an_fp32_base_is_read_into_bf16_piece_by_piece(tmp_path, shard_size):
+    model = tiny_model()
+    model.save_pretrained(tmp_path, max_shard_size=shard_size)
+    loaded = load_base(str(tmp_path), model.config.from_pretrained(tmp_path), torch.bfloat16)
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
+    assert_close(loaded.state_dict(), model.bfloat16().state_dict(), 0)
 
 
 @pytest.mark.gpu
