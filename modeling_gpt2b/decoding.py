@@ -160,7 +160,7 @@ class DecodingMixin(GenerationMixin):
         cache, mask = model_kwargs[CACHE_NAME], model_kwargs.get("attention_mask")
         positions = model_kwargs["position_ids"][:, -1:]
         keeps_cache = bool(config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
-        if positions.is_cuda and can_graph(self, config, cache, mask, keeps_cache, most):
+        if can_graph(self, config, cache, mask, keeps_cache, most):
             return GraphedSteps(self, cache, mask, positions, keeps_cache, most)
         if can_replay is not None and can_replay(self, config, cache, mask, most):
             # With experts, every further token in a step reads further weights.

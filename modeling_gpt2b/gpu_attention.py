@@ -75,7 +75,7 @@ def plan_attention(mask: Mask, config: GPT2BConfig, hidden: Tensor, dtype: torch
         segmented = segmented and torch.cuda.get_device_capability(hidden.device) >= (8, 0)
     if segmented and mask.pattern.is_banded:
         mask.plan = _segments(mask, len(hidden))
-    elif hidden.is_cuda and not mask.is_simple and queries >= FEWEST_FLEX_QUERIES and config.head_dim >= 16:
+    elif not mask.is_simple and queries >= FEWEST_FLEX_QUERIES and config.head_dim >= 16:
         drops = training and config.attention_dropout > 0
         if not drops and dtype != torch.float64 and has_triton(hidden.device):
             mask.plan = _block_mask(mask, len(hidden))

@@ -1,7 +1,9 @@
 """Decoding on CUDA: the model's own one-token `forward`, captured as a graph over a static cache and replayed."""
 
+import functools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,28 +73,35 @@ class _Graph:
             torch._foreach_add_([self.cache.slot, self.positions], 1)
             return logits
 
-        self.graph = torch.cuda.CUDAGraph()
-        with capturing, torch.cuda.device(like.device):
-            caller, side = torch.cuda.current_stream(), _capture_stream(like.device)
-            side.wait_stream(caller)
-            with torch.cuda.stream(side):
-                step()  # compiles the kernels, which capturing cannot
-                self.graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    self.logits = step()
-                finally:
-                    self.graph.capture_end()
-            caller.wait_stream(side)
+        self.replay = _capture(step, like.device)
 
 
-_streams: dict[torch.device, torch.cuda.Stream] = {}
+def _capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """A function that repeats `step`'s kernels, and returns the same tensor with new values."""
+    graph = torch.cuda.CUDAGraph()
+    with capturing, torch.cuda.device(device):
+        caller, side = torch.cuda.current_stream(), _side_stream(device)
+        side.wait_stream(caller)
+        with torch.cuda.stream(side):
+            step()  # compiles the kernels, which capturing cannot
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                result = step()
+            finally:
+                graph.capture_end()
+        caller.wait_stream(side)
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay
 
 
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Always the same one, since cuBLAS keeps a workspace for every stream it has seen."""
-    if device not in _streams:
-        _streams[device] = torch.cuda.Stream(device)
-    return _streams[device]
+    return torch.cuda.Stream(device)
 
 
 class GraphedSteps:
@@ -107,7 +116,7 @@ class GraphedSteps:
         self._load([(layer.keys, layer.values) for layer in cache.layers], mask, last_positions + 1)
         if not keeps_cache:
             cache.layers.clear()
-        self.report = torch.empty(2, len(self.graph.tokens), dtype=torch.long, pin_memory=True)
+        self.report = torch.empty(2, len(self.graph.tokens), dtype=torch.long, pin_memory=last_positions.is_cuda)
         self.reported = torch.cuda.Event()
 
     def _load(self, held: list[tuple[Any, Any]], mask: Tensor | None, positions: Tensor) -> None:
@@ -145,14 +154,14 @@ class GraphedSteps:
             if self.slot == self.graph.cache.capacity:
                 self._grow()
             self.graph.tokens.copy_(tokens[:, None])
-            self.graph.graph.replay()
+            logits = self.graph.replay()
         self.reported.synchronize()
         if streamer is not None:
             streamer.put(self.report[0].clone())
         if self.slot == self.end or not self.report[1].any():
             return None
         self.slot += 1
-        return self.graph.logits
+        return logits
 
     def _grow(self) -> None:
         old = self.graph

@@ -125,8 +125,7 @@ class _HeadAndLoss(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=wide)
         grad_hidden = _empty(hidden, hidden.shape, wide)
         grad_weight = _empty(padded, padded.shape, wide) if ctx.needs_input_grad[1] else None
-        on_triton = hidden.is_cuda and has_triton(hidden.device)
-        cross_entropy = gpu_cross_entropy if on_triton else cross_entropy_in_place
+        cross_entropy = gpu_cross_entropy if has_triton(hidden.device) else cross_entropy_in_place
         cross_entropy = cpu_cross_entropy if _has_cpu_kernels(padded) else cross_entropy
         step = _CHUNK_ROWS[hidden.device.type]
         room = _empty(hidden, (min(step, len(hidden)), len(padded)), padded.dtype)

@@ -21,7 +21,8 @@ arguments = TrainingArguments("tuned", max_steps=40, learning_rate=1e-2, use_cpu
 trainer = Trainer(model, arguments, train_dataset=[{"input_ids": ids, "labels": ids}] * 8)
 trainer.train()
 trainer.save_model()
-assert AutoModelForCausalLM.from_pretrained("tuned").generate(ids[None, :3], max_new_tokens=9).tolist() == [list(range(12))]
+written = AutoModelForCausalLM.from_pretrained("tuned").generate(ids[None, :3], max_new_tokens=9)
+assert written.tolist() == [list(range(12))]
 assert "GPT-2B" in open("tuned/README.md").read()
 assert main(["convert", "tuned", "stock", "--to", "gpt2"]) == 0
 """

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,11 +15,20 @@ ROWS = [random_ids(1, length, seed=length)[0] for length in (9, 4, 7)]
 PROMPT = ROWS[0][None].to(DEVICE)
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def captures(monkeypatch):
-    """The graphs that get captured."""
-    graphs, begin = [], torch.cuda.CUDAGraph.capture_begin
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", lambda *a, **k: (graphs.append(1), begin(*a, **k)))
+    """One entry for each graph that is captured. Without a GPU, a replay calls the step again."""
+    graphs, capture = [], gpu_decoding._capture
+
+    def count(step, device):
+        graphs.append(device)
+        return capture(step, device) if DEVICE == "cuda" else step
+
+    monkeypatch.setattr(gpu_decoding, "_capture", count)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(gpu_decoding, "has_triton", lambda device: True)
+        monkeypatch.setattr(torch.cuda, "Event", Mock)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     return graphs
 
 
@@ -40,7 +50,7 @@ def test_every_option_decodes_as_on_the_cpu(name, dtype, captures):
     model = copy.deepcopy(reference).to(DEVICE, dtype)
     check_generation(model, reference, ROWS[:1], dtype=dtype)
     check_generation(model, reference, ROWS, dtype=dtype)
-    assert len(captures) == (2 if DEVICE == "cuda" else 0)
+    assert len(captures) == 2
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
@@ -54,7 +64,7 @@ def test_quantized_files_from_the_cpu_decode_the_same(format, tmp_path, captures
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "small", device_map=DEVICE, dtype=torch.bfloat16)
     for rows in (ROWS[:1], ROWS):
         check_generation(model, reference, rows, dtype=torch.bfloat16)
-    assert len(captures) == (2 if DEVICE == "cuda" else 0)
+    assert len(captures) == 2
 
 
 def test_one_graph_serves_every_prompt_length_and_sees_new_weights(captures):
@@ -64,12 +74,11 @@ def test_one_graph_serves_every_prompt_length_and_sees_new_weights(captures):
         check_generation(model, reference, [row])
     model.load_state_dict(tiny_model(seed=1).state_dict())
     check_generation(model, tiny_model(seed=1), ROWS[:1])
-    assert len(captures) == (1 if DEVICE == "cuda" else 0)
+    assert len(captures) == 1
     model.load_state_dict(tiny_model(seed=2).to(DEVICE).state_dict(), assign=True)
     check_generation(model, tiny_model(seed=2), ROWS[:1])
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "sliding"])
 def test_a_text_that_outgrows_its_graph(name, captures, monkeypatch):
     monkeypatch.setattr(gpu_decoding, "_ROOM", 8)

@@ -9,7 +9,7 @@ from helpers import DEVICE, VARIANTS, assert_near, cache_of, gradients, packed, 
 from torch._dynamo.utils import counters
 from transformers import Trainer, TrainingArguments
 
-from modeling_gpt2b import GPT2BModel, gpu_attention, gpu_training, tiled_attention
+from modeling_gpt2b import GPT2BModel, gpu_attention, gpu_training, modeling_gpt2b, tiled_attention
 from modeling_gpt2b.gpu_fp8 import enable_fp8
 
 ROWS = [random_ids(1, length, seed=length)[0] for length in (150, 30, 71)]
@@ -181,3 +181,18 @@ def test_plain_tiles_serve_long_inputs_without_flex_attention(name, monkeypatch)
     monkeypatch.setattr(tiled_attention, "cpu_forward_pass", None)
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
     check_gradients(name, "left", torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", ["alibi", "relative", "sparse", "sliding"])
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()
+def test_flex_attention_without_compiling(name, monkeypatch):
+    def plan(mask, config, hidden, *_):
+        mask.plan = gpu_attention._block_mask(mask, len(hidden))
+
+    model, (ids, mask) = tiny_model(**VARIANTS[name]), BATCHES["left"].values()
+    expected = model(ids, mask).logits
+    monkeypatch.setattr(gpu_attention, "compiled", lambda function: function)
+    monkeypatch.setattr(modeling_gpt2b, "plan_attention", plan)
+    actual = model.to(DEVICE)(ids.to(DEVICE), mask.to(DEVICE)).logits.cpu()
+    assert_near(actual[mask.bool()], expected[mask.bool()])
