@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import TrainingArguments
@@ -26,13 +27,13 @@ LOW_MEMORY = {
 @dataclass(repr=False)  # Transformers' own repr hides the token
 class GPT2BTrainingArguments(TrainingArguments):
     output_dir: str = option("trainer_output", "The folder for the model and its checkpoints.")
-    learning_rate: float | None = option(None, "Peak rate. Default: 6e-4, or 5e-5 to fine-tune, or 3e-4 with LoRA.")  # type: ignore[assignment]
+    learning_rate: float | None = option(None, "Peak rate. Default: 6e-4, or 5e-5 to fine-tune, or 3e-4 with LoRA.")
     lr_scheduler_type: str = option("cosine_with_min_lr", "The schedule. Default: cosine down to 0.1 of the peak.")
     warmup_steps: float = option(WARMUP_SHARE, "Steps of warm-up, or a share below 1. Default: 5%%, at most 10,000.")
     optim: str = option("adamw_torch_fused", "muon, or any optimizer that Transformers knows.")
     weight_decay: float = option(0.1, "Decay of matrices. Biases, norms and embeddings get none.")
     adam_beta2: float = option(0.95, "AdamW's second beta.")
-    bf16: bool | None = option(None, "bf16 mixed precision. Default: wherever it is faster.")  # type: ignore[assignment]
+    bf16: bool | None = option(None, "bf16 mixed precision. Default: wherever it is faster.")
     logging_steps: float = option(10, "Steps between log entries, or a share of the run below 1.")
     save_total_limit: int | None = option(2, "How many checkpoints to keep.")
     save_minutes: float = option(30, "Also save when the last checkpoint is this old. 0 switches that off.")
@@ -54,6 +55,14 @@ class GPT2BTrainingArguments(TrainingArguments):
     tp_size: int = option(1, "Processes that split each layer (tensor parallelism).")
     pp_size: int = option(1, "Processes that each run a part of the layers (pipeline parallelism).")
 
+    if TYPE_CHECKING:  # inherited fields that are set here, which mypy cannot see
+        fp16: bool = False
+        use_cpu: bool = False
+        per_device_train_batch_size: int = 8
+        ddp_find_unused_parameters: bool | None = None
+        fsdp: str | None = None
+        lr_scheduler_kwargs: dict[str, float] | None = None
+
     def __post_init__(self) -> None:
         # These two depend on the model, so the trainer has the last word on them.
         self.rate_is_default = self.learning_rate is None
@@ -67,7 +76,7 @@ class GPT2BTrainingArguments(TrainingArguments):
         self.optim = "adamw_torch_fused" if self.muon else self.optim
         self.ema = self.ema or self.eval_with_ema
         if self.low_memory:
-            vars(self).update(LOW_MEMORY)
+            self.__dict__.update(LOW_MEMORY)
         # Without use_cpu, accelerate starts no process group on a machine that has no accelerator.
         self.use_cpu = self.use_cpu or not torch.accelerator.is_available()
         if self.ddp_find_unused_parameters is None:
@@ -110,7 +119,7 @@ class GPT2BTrainingArguments(TrainingArguments):
             ),
             "Activation checkpointing, which low_memory includes, leaves nothing to compress. Drop one of them.": (
                 self.compress_activations
-                and (self.gradient_checkpointing or vars(self).get("activation_checkpointing"))
+                and (self.gradient_checkpointing or self.__dict__.get("activation_checkpointing"))
             ),
             "Checkpoints need one folder that all machines share. Drop save_on_each_node.": self.save_on_each_node,
             "ignore_data_skip would repeat data, and resuming costs nothing here. Drop it.": self.ignore_data_skip,

@@ -138,7 +138,7 @@ def held_out_loss(trainer: "GPT2BTrainer", dataloader: Any, prefix: str) -> Eval
         given = (batch.get(name) for name in ("labels", "shift_labels", "attention_mask", "position_ids"))
         if "labels" not in batch and "shift_labels" not in batch:
             raise ValueError("The evaluation data has no labels. Give it some, or use a collator that makes them.")
-        targets = (language_model_targets(batch["input_ids"], *given, IGNORED) != IGNORED).sum()  # type: ignore[call-arg,arg-type]
+        targets = (language_model_targets(batch["input_ids"], *given, IGNORED) != IGNORED).sum()  # type: ignore[call-arg]
         with trainer.accelerator.autocast():
             if parallel.stage:
                 summed = parallel.stage.score(batch) * args.pp_size

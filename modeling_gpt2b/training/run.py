@@ -63,7 +63,9 @@ def _train(job: Job, args: GPT2BTrainingArguments, given: Collection[str]) -> di
     args.choose_precision(config.hidden_size)
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if args.device.type == "cpu" else 1
     available = math.inf if job.ignore_memory else available_memory(args.device) / sharing
-    setting = Setting.of(vars(args), length, job.lora_rank * job.lora, args.mixed_precision != "no", args.device.type)
+    setting = Setting.of(
+        args.__dict__, length, job.lora_rank * job.lora, args.mixed_precision != "no", args.device.type
+    )
     needed = check_fit(config, setting, available)
     say(f"{steps:,} steps of {args.global_batch_size:,} × {length:,} tokens, in about {needed / GIB:.1f} GiB")
 

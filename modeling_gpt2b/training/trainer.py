@@ -181,7 +181,7 @@ class GPT2BTrainer(Trainer):
         with self.averaged_weights():
             self.save_model(os.fspath(output_dir), _internal_call=True)
 
-    def evaluation_loop(  # type: ignore[override]
+    def evaluation_loop(
         self, dataloader: Any, description: str, prediction_loss_only: bool | None = None, **options: Any
     ) -> EvalLoopOutput:
         with self.averaged_weights() if self.args.eval_with_ema and self.monitor.ema else contextlib.nullcontext():

@@ -76,7 +76,11 @@ def load_weights(model: Any, folder: Path, scatter: Callable[[Tensor, Tensor], T
     if has_adapter(model):
         from peft import get_peft_model_state_dict
 
-        weights = get_peft_model_state_dict(model, model.state_dict(keep_vars=True), save_embedding_layers=False)
+        # PEFT renames numbers in the weights' places. Given sharded weights, it would return copies of them.
+        own = model.state_dict(keep_vars=True)
+        numbers, values = {name: torch.tensor([number]) for number, name in enumerate(own)}, list(own.values())
+        renamed = get_peft_model_state_dict(model, numbers, save_embedding_layers=False)
+        weights = {name: values[int(number)] for name, number in renamed.items()}
         stored = load_file(folder / "adapter_model.safetensors")
     else:
         weights = dict(model.named_parameters())
