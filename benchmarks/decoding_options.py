@@ -53,6 +53,7 @@ def main() -> None:
     for name, fields in variants(default.config).items():
         if options.only is None or any(word in name for word in options.only):
             model = build(GPT2BConfig.from_preset(options.preset, **fields), dtype)
+            generate(model, text[:, : prompt + 6], prompt)  # compiles its kernels
             ratios = [generate(model, text, prompt) / generate(default, text, prompt) for _ in range(options.rounds)]
             print(f"{name}: {statistics.median(ratios):.2f}", flush=True)
 

@@ -19,7 +19,7 @@ from .replaying import is_replayable
 from .versions import cache_field
 
 FEWEST_STEPS = 4  # recording takes about as long as these would gain
-MAX_TOKENS = 8  # in one step
+MAX_TOKENS = 4  # in one step; more would no longer be hidden behind reading the weights
 _ROOM = 512  # slots added to a full cache, at least
 
 

@@ -60,7 +60,7 @@ class Graph(TorchDispatchMode):
         if not mutates:
             if isinstance(results, int | float):
                 raise RuntimeError(f"{operation} reads a tensor's value, which a replay cannot repeat.")
-            is_view = operation.is_view and torch._C._is_alias_of(targets[0], arguments[0])
+            is_view = operation.is_view and targets[0].untyped_storage() is arguments[0].untyped_storage()
             if is_view or not targets or operation._opname in _ALLOCATIONS:
                 return results
         self._gather_launches()

@@ -72,7 +72,7 @@ def project(
         elif route.endswith("panels"):
             panel_product(prepared[route], rows, weight, ending)
         else:
-            dense_product(_dense_tile(rows, len(x)), prepared[route], weight, sizes, ending)
+            dense_product(_dense_tile(rows), prepared[route], weight, sizes, ending)
         outputs.append(out)
     return outputs
 
@@ -127,15 +127,15 @@ def _route(projection: Projection, x: Tensor, rows: int) -> str:
     return "paired panels" if paired and whole_pairs else "panels"
 
 
-def _dense_tile(rows: int, texts: int) -> Tile:
+def _dense_tile(rows: int) -> Tile:
+    """Up to four rows, all tiles add in the same order, so speculation changes no bit."""
     if rows <= 2:
         return Tile(rows, 4)
     if REGISTERS == 16:
         return Tile(4, 3)
     if rows <= 4:
         return Tile(4, 4)
-    # The wider tile adds in another order, and speculation on one text should not change a single bit.
-    return Tile(8, 6) if LANES == 16 and texts > 1 else Tile(8, 3)
+    return Tile(8, 6) if LANES == 16 else Tile(8, 3)
 
 
 def _integer_tile(rows: int, format: str) -> Tile:

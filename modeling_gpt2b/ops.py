@@ -104,9 +104,11 @@ def project(
     """
     if is_ordinary(x) and (fused := _project_with_kernel(x, linears, norm, activation, residual)) is not None:
         return fused
-    if norm is not None:
-        x = norm(x)
-    outputs = [linear(x) for linear in linears]
+    if activation is not None and is_inference(x):  # A kernel that lacks the activation can still do the products.
+        outputs = project(x, *linears, norm=norm)
+    else:
+        x = x if norm is None else norm(x)
+        outputs = [linear(x) for linear in linears]
     if activation is not None:
         outputs = [activation(outputs[0]) * outputs[1] if len(outputs) == 2 else activation(outputs[0])]
     return outputs if residual is None else [residual + outputs[0]]

@@ -39,11 +39,12 @@ class QuantizedMatrix(nn.Module):
 
     weight: Tensor
     scales: Tensor
+    bias: Any
     format: str
     out_features: int
     in_features: int
 
-    def _allocate(self, dense: nn.Module, format: str) -> None:
+    def _allocate(self, dense: nn.Linear | nn.Embedding, format: str) -> None:
         nn.Module.__init__(self)
         self.format, (self.out_features, self.in_features) = format, dense.weight.shape
         self.hold(_as_stored(*empty_weight(self.out_features, self.in_features, format, torch.device("meta"))))
@@ -83,7 +84,7 @@ class QuantizedMatrix(nn.Module):
 class QuantizedLinear(QuantizedMatrix, nn.Linear):
     """A linear layer. It is an `nn.Linear` so that PEFT puts adapters around it."""
 
-    def __init__(self, dense: nn.Module, format: str) -> None:
+    def __init__(self, dense: nn.Linear | nn.Embedding, format: str) -> None:
         self._allocate(dense, format)
 
     def projection(self) -> Projection:
@@ -102,7 +103,7 @@ class QuantizedVocabulary(QuantizedMatrix):
 
     columns: Tensor  # float32 bits [2, in_features]: each column's mean, and its deviation
 
-    def __init__(self, dense: nn.Module, format: str) -> None:
+    def __init__(self, dense: nn.Linear | nn.Embedding, format: str) -> None:
         self._allocate(dense, format)
         self.hold({"columns": torch.empty(2, self.in_features, dtype=torch.int32, device="meta")})
 
@@ -126,7 +127,7 @@ class QuantizedVocabulary(QuantizedMatrix):
 class QuantizedEmbedding(QuantizedVocabulary):
     like: Tensor  # empty; it follows the model's dtype
 
-    def __init__(self, dense: nn.Module, format: str) -> None:
+    def __init__(self, dense: nn.Linear | nn.Embedding, format: str) -> None:
         super().__init__(dense, format)
         self.num_embeddings, self.embedding_dim = self.out_features, self.in_features
         self.register_buffer("like", dense.weight.new_empty(0), persistent=False)

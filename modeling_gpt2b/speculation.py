@@ -15,14 +15,13 @@ from transformers.cache_utils import Cache
 from .cpu_decoding import MAX_TOKENS, ReplayedSteps, can_replay
 from .versions import CACHE_NAME
 
-# Each size of step is recorded apart, so there are only two.
-_SHORT, _LONG = 3, MAX_TOKENS - 1
+_GUESSES = MAX_TOKENS - 1
 _LONGEST_MATCH = 16
 
 
 class Drafter(Protocol):
     def guess(self, text: list[int]) -> list[int]:
-        """The tokens likely to follow `text`, which has grown since the last call. It may be none."""
+        """The three tokens likely to follow `text`, which has grown since the last call, or none."""
 
     def learn(self, accepted: int) -> None:
         """Hear how many of the last guess were right."""
@@ -32,26 +31,24 @@ class ContextDrafter:
     """Guesses that the text goes on as it did after an earlier copy of its ending. Misses make it ask for more."""
 
     def __init__(self) -> None:
-        self.after_pair: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+        self.places_after: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)  # a token, or two
         self.indexed = 2
-        self.shortest_match = 3
+        self.shortest_match = 2
 
     def guess(self, text: list[int]) -> list[int]:
         for place in range(self.indexed, len(text)):
-            self.after_pair[text[place - 2], text[place - 1]].append(place)
+            for length in (1, 2):
+                self.places_after[tuple(text[place - length : place])].append(place)
         self.indexed = max(self.indexed, len(text))
-        places = self.after_pair.get((text[-2], text[-1]), [])[-8:]
-        length, place = max(((_match_length(text, place), place) for place in places), default=(0, 0))
+        places = self.places_after[tuple(text[-2:])] or self.places_after[tuple(text[-1:])]
+        length, place = max(((_match_length(text, place), place) for place in places[-8:]), default=(0, 0))
         if length < self.shortest_match:
             return []
-        following = text[place : place + _LONG]
         # A copy that runs into the end of the text goes on repeating itself.
-        return (following * _LONG)[: _LONG if length >= self.shortest_match + 4 else _SHORT]
+        return (text[place : place + _GUESSES] * _GUESSES)[:_GUESSES]
 
     def learn(self, accepted: int) -> None:
-        self.shortest_match = (
-            max(2, self.shortest_match - 1) if accepted else min(self.shortest_match + 1, _LONGEST_MATCH)
-        )
+        self.shortest_match = 1 if accepted else min(self.shortest_match + 1, _LONGEST_MATCH)
 
 
 def _match_length(text: list[int], place: int) -> int:
@@ -85,7 +82,7 @@ class ModelDrafter:
         for token in unread[:-1]:
             self._read([token])
         guesses = unread[-1:]
-        for _ in range(_SHORT):
+        for _ in range(_GUESSES):
             guesses.append(int(self._read(guesses[-1:]).argmax()))
         return guesses[1:]
 
@@ -113,9 +110,7 @@ class SpeculativeSteps(ReplayedSteps):
             self.accepted += 1
         else:
             self._settle()
-            left = self.end - self.slot - 1
-            guesses = self.drafter.guess(self.text) if left >= _SHORT and len(self.text) > 1 else []
-            guesses = guesses if len(guesses) <= left else guesses[:_SHORT]
+            guesses = self.drafter.guess(self.text) if self.slot + MAX_TOKENS <= self.end else []
             self.logits = self.run(torch.tensor([self.text[-1:] + guesses]))
             self.guesses = guesses
         return self.logits[:, self.accepted]

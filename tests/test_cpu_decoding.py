@@ -111,6 +111,17 @@ def test_speculation_gives_the_stock_loops_tokens(variant, do_sample, passes):
     assert count < (89 if do_sample else 30)
 
 
+def test_speculation_changes_no_bit_in_bfloat16():
+    model, prompt = tiny_model(**VARIANTS["llama"]).bfloat16(), random_ids(1, 5)
+    on, off = (model.generate(prompt, max_new_tokens=40, speculate=draft, **FULL) for draft in (model, False))
+    assert torch.equal(torch.stack(on.logits), torch.stack(off.logits))
+
+
+def test_an_activation_that_the_kernels_lack_is_replayed_too():
+    model = tiny_model(hidden_act="relu2", gated_mlp=True)
+    assert_logits_are_right(model, model.generate(random_ids(2, 5), max_new_tokens=9, **FULL))
+
+
 def test_a_stop_inside_a_guess_leaves_no_guess_in_the_cache(passes):
     model, prompt = tiny_model(), random_ids(1, 5)
     output = model.generate(
@@ -130,7 +141,7 @@ def test_repeated_text_takes_fewer_passes_unless_switched_off(passes):
     def repeat(ids, scores):
         return scores.scatter(1, ids[:, -6:-5], 1e9)
 
-    for speculate, most in ((True, 10), (False, 59)):
+    for speculate, most in ((True, 17), (False, 59)):
         output = model.generate(prompt, max_new_tokens=60, logits_processor=[repeat], speculate=speculate, **FULL)
         assert_logits_are_right(model, output)
         assert most - 2 <= len(passes.pop(model)) <= most
@@ -146,7 +157,7 @@ def test_guessing_backs_off_where_it_misses():
             tries += 1
             drafter.learn(0)
         text.append(token)
-    assert tries == 2
+    assert tries == 3
 
 
 def test_adapters_are_replayed_and_hooks_are_called(passes):

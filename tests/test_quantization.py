@@ -78,15 +78,16 @@ def test_int4_rounds_better_than_q4_0_in_as_many_bytes():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("variant", ["default", "llama", "mixtral"])
-def test_quantized_model_is_near_the_dense_one_and_reloads_exactly(tmp_path, format, variant):
-    model, ids = quantized(tmp_path, format, **VARIANTS[variant]), random_ids(2, 9)
+# Every expert is chosen, since rounding could flip a close choice.
+@pytest.mark.parametrize("fields", [{}, VARIANTS["llama"], VARIANTS["mixtral"] | {"num_experts": 2}])
+def test_quantized_model_is_near_the_dense_one_and_reloads_exactly(tmp_path, format, fields):
+    model, ids = quantized(tmp_path, format, **fields), random_ids(2, 9)
     model.save_pretrained(tmp_path / "small")
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "small")
     with torch.no_grad():
         logits = model(ids).logits
         assert torch.equal(reloaded(ids).logits, logits)
-        assert relative_error(logits, tiny_model(**VARIANTS[variant])(ids).logits) < (0.04 if format == "int8" else 0.3)
+        assert relative_error(logits, tiny_model(**fields)(ids).logits) < (0.04 if format == "int8" else 0.3)
     assert (reloaded.lm_head.weight is reloaded.model.embed_tokens.weight) == model.config.tie_word_embeddings
     # With gradients on, the reference runs in place of the kernels.
     reference = reloaded(ids).logits
