@@ -28,10 +28,13 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(rows: int, width: int, outputs: int, format: str) -> Tiling:
-    """Tuned on an H100."""
+    """Chosen from the compiler's output (registers, shared memory, load widths), and not yet from timings."""
     if rows > 1:
         return Tiling(32, 256, 4, 4) if format == "dense" and rows <= MOST_DENSE_ROWS else Tiling(32, 128, 4, 3)
-    return Tiling(8, 512, 4)
+    if format != "dense":
+        return Tiling(8, 512, 4)
+    # Eight columns to a thread lays the inputs out as the weights are, so the loop needs no shared memory.
+    return Tiling(4, 1024, 4) if width % 1024 == 0 else Tiling(4, 512, 2)
 
 
 @triton.jit

@@ -13,8 +13,8 @@ from .positions import Rotation
 
 
 def choose_split(heads: int) -> tuple[int, int, int]:
-    """Programs to a head, keys to a pass, and warps, for this many heads in the batch. Tuned on an H100."""
-    return max(1, min(8, triton.next_power_of_2(256 // heads + 1) // 2)), 64, 4
+    """Programs to a head, keys to a pass, and warps, for this many heads in the batch."""
+    return max(1, min(8, triton.next_power_of_2(256 // heads + 1) // 2)), 32, 4
 
 
 @triton.jit

@@ -1,5 +1,11 @@
 """Each Triton kernel against PyTorch in float32: on the GPU if there is one, else in Triton's interpreter."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -132,3 +138,13 @@ def test_attention_over_the_ring(dtype, batch, heads, groups, head_dim, size, pa
         actual = store_and_attend(cache, 0, *inputs, added.to(DEVICE) if masked else None, rotation, 0.3)
         assert_near(actual, expected, dtype)
     assert_near(ring.keys[:, :, :held], keys[:, :, :held].float(), dtype)
+
+
+@pytest.mark.parametrize("capability", [pytest.param(86, marks=pytest.mark.slow), 90])
+def test_the_kernels_compile_for_a_gpu(capability):
+    """The interpreter accepts much that the compiler does not."""
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    *overlapping, loss = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+    assert len(overlapping) >= 12 and {kernel["waits"] for kernel in overlapping} == {capability >= 90}
+    assert max(kernel["shared"] for kernel in (*overlapping, loss)) <= 99 * 1024  # what the smallest such GPU has
