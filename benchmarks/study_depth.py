@@ -22,6 +22,7 @@ def main() -> None:
     plot_study(norms, by="num_hidden_layers", axis=left)
     plot_study(scaled, by="residual_scale", axis=right)
     left.set_title("Width 64")
+    left.set_ylim(top=left.get_ylim()[1] + 0.2)  # room for the legend
     right.set_title("48 layers of width 32, Pre-LN")
     save(options, "depth", figure)
 
