@@ -80,8 +80,10 @@ class Linear(torch.autograd.Function):
         with torch.autocast("cpu", enabled=False):
             for layer, (grad, weight, bias_shape) in enumerate(zip(grad_outputs, weights, ctx.biases, strict=True)):
                 grad = grad.reshape(-1, grad.shape[-1])
-                for index, group in _in_use(ctx.groups) if grad_x is not None else ():
-                    product(grad_x.view(-1, width)[group], grad[group], _matrix(weight, index, dtype), adds=layer > 0)
+                if grad_x is not None:
+                    for index, group in _in_use(ctx.groups):
+                        matrix = _matrix(weight, index, dtype)
+                        product(grad_x.view(-1, width)[group], grad[group], matrix, adds=layer > 0)
                 grad_weight = grad_bias = None
                 if wanted[2 + 2 * layer]:
                     grad_weight, rows = allocate(weight.shape, weight.dtype), x.reshape(-1, width)
