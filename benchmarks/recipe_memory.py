@@ -6,6 +6,7 @@ python benchmarks/recipe_memory.py [2b] [2b-lora] [others] [compression-speed] [
 import contextlib
 import json
 import math
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -43,7 +44,8 @@ def gpt2b(words: str) -> dict[str, Any]:
 
 
 def train(folder: Path, flags: str) -> dict[str, Any]:
-    return gpt2b(f"train --data {folder}/all.jsonl --cache-dir {folder} --output-dir {folder}/run --overwrite {flags}")
+    shutil.rmtree(folder / "run", ignore_errors=True)  # or a run that differs only in memory flags would be resumed
+    return gpt2b(f"train --data {folder}/all.jsonl --cache-dir {folder} --output-dir {folder}/run {flags}")
 
 
 def peaks(folder: Path, settings: list[str]) -> None:
@@ -84,7 +86,7 @@ def compression_speed() -> None:
 
 def compression_loss(folder: Path) -> None:
     shape = "--preset tiny --set hidden_size=256 --set num_hidden_layers=4 --train-tokenizer 2048"
-    run = f"{shape} --bf16 --max-length 128 --batch-tokens 512 --max-steps 200"
+    run = f"{shape} --bf16 --max-length 128 --batch-tokens 512 --max-steps 200 --learning-rate 2e-3"
     plain, compressed = (train(folder, f"{run} --compress-activations {flag}") for flag in ("false", "true"))
     start, change = math.log(plain["eval_perplexity_before"]), compressed["eval_loss"] / plain["eval_loss"] - 1
     print(

@@ -1,8 +1,10 @@
 """`gpt2b train`. Transformers' parser reads the flags, so that every `TrainingArguments` field is one."""
 
 import argparse
+import atexit
 import contextlib
 import dataclasses
+import gc
 import json
 import sys
 from pathlib import Path
@@ -48,10 +50,20 @@ def train(context: typer.Context) -> None:
         raise ValueError("Give --output-dir: the folder for the model and its checkpoints.")
     job = training.Job(**take_fields(values, training.Job))
     arguments = training.GPT2BTrainingArguments(**values)
+    atexit.register(_leave_process_group)
     with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its progress
         results = training.train(job, arguments, given=values)
     if arguments.process_index == 0:
         print_report({"model": arguments.output_dir} | results, as_json)
+
+
+def _leave_process_group() -> None:
+    """A communication thread that outlives the interpreter aborts the process, and the launcher reports a failure."""
+    import torch.distributed
+
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+        gc.collect()
 
 
 def take_fields(values: dict[str, Any], kind: type) -> dict[str, Any]:

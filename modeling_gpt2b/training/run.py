@@ -91,7 +91,8 @@ def _train(job: Job, args: GPT2BTrainingArguments, given: Collection[str]) -> di
 
         trainer.add_callback(DiagnosticsCallback(trainer, job.diagnose_every))
     if checkpoint := trainer.find_checkpoint()[0]:
-        say(f"Resuming from {checkpoint}")
+        is_finished = checkpoint.name == f"checkpoint-{steps}"
+        say(f"This run is finished: exporting {checkpoint} again" if is_finished else f"Resuming from {checkpoint}")
     trainer.train()
     return export(trainer, job, data, build_model)
 
