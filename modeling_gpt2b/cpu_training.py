@@ -54,15 +54,17 @@ class Linear(torch.autograd.Function):
     """Rows through several layers, given as weight, bias, weight, bias... at any precision.
 
     Each weight may be a stack, whose matrices take the rows up to their `ends` in turn. A weight is rounded to the
-    rows' precision when it is used, so no rounded copy is kept.
+    rows' precision when it is used, so no rounded copy is kept. A `recipe`, (function, inputs), makes the rows again,
+    so they are not kept either.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, ends: Sequence[int], *parameters: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, ends: Sequence[int], recipe: Any, *parameters: Any) -> tuple[Tensor, ...]:
         ctx.groups = [slice(*pair) for pair in itertools.pairwise((0, *ends))]
         ctx.biases = [None if bias is None else bias.shape for bias in parameters[1::2]]
         weights, rows = parameters[::2], x.reshape(-1, x.shape[-1])
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[2::2]) else None, *weights)
+        ctx.remake, sources = recipe or (lambda rows: rows, (x,))
+        ctx.save_for_backward(*weights, *(sources if any(ctx.needs_input_grad[3::2]) else ()))
         outputs = tuple(allocate((*x.shape[:-1], weight.shape[-2]), x.dtype) for weight in weights)
         with torch.autocast("cpu", enabled=False):
             for out, weight, bias in zip(outputs, weights, parameters[1::2], strict=True):
@@ -73,7 +75,9 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        x, *weights = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        weights, sources = saved[: len(grad_outputs)], saved[len(grad_outputs) :]
+        x: Any = ctx.remake(*sources) if sources else None
         wanted, dtype, width = ctx.needs_input_grad, grad_outputs[0].dtype, weights[0].shape[-1]
         grad_x = allocate((*grad_outputs[0].shape[:-1], width), dtype) if wanted[0] else None
         grads: list[Tensor | None] = []
@@ -85,14 +89,14 @@ class Linear(torch.autograd.Function):
                         matrix = _matrix(weight, index, dtype)
                         product(grad_x.view(-1, width)[group], grad[group], matrix, adds=layer > 0)
                 grad_weight = grad_bias = None
-                if wanted[2 + 2 * layer]:
+                if wanted[3 + 2 * layer]:
                     grad_weight, rows = allocate(weight.shape, weight.dtype), x.reshape(-1, width)
                     for index, group in enumerate(ctx.groups):
                         product(grad_weight.view(len(ctx.groups), -1, width)[index], grad[group].T, rows[group])
-                if wanted[3 + 2 * layer]:
+                if wanted[4 + 2 * layer]:
                     grad_bias = torch.stack([grad[group].sum(dim=0) for group in ctx.groups]).view(bias_shape)
                 grads += grad_weight, grad_bias
-        return grad_x, None, *grads
+        return grad_x, None, None, *grads
 
 
 def _in_use(groups: list[slice]) -> list[tuple[int, slice]]:

@@ -58,10 +58,11 @@ def project_with_grad(
     elif norm is not None:
         x = F.rms_norm(x.to(norm.weight.dtype), norm.weight.shape, norm.weight, norm.eps)
     parameters = [tensor for part in projections for tensor in (part.weight, part.bias)]
-    outputs = Linear.apply(x.to(_precision(x)), [x.numel() // x.shape[-1]], *parameters)
+    x = x.to(_precision(x))
+    outputs = Linear.apply(x, [x.numel() // x.shape[-1]], _recipe(x), *parameters)
     if activation is not None:
-        activated = _ACTIVATIONS[activation](outputs[0])
-        outputs = [activated * outputs[1] if len(outputs) == 2 else activated]
+        activate = functools.partial(_activate, activation)
+        outputs = [_with_recipe(activate(*outputs), activate, outputs)]
     return outputs if residual is None else [residual + outputs[0]]
 
 
@@ -72,14 +73,36 @@ def drop_with_grad(x: Tensor, probability: float, residual: Tensor | None, scale
     if residual is not None and not (_is_plain(residual) and residual.shape == x.shape):
         return None
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    return Dropout.apply(x, residual, (draw_seed(), probability, scale), dtype)
+    draw = draw_seed(), probability, scale
+    dropped = Dropout.apply(x, residual, draw, dtype)
+    if residual is not None or (recipe := _recipe(x)) is None:
+        return dropped
+    make, sources = recipe
+    return _with_recipe(dropped, lambda *inputs: Dropout.apply(make(*inputs), None, draw, dtype), sources)
 
 
 def grouped_linear_with_grad(x: Tensor, ends: Tensor, weights: Tensor, biases: Tensor | None) -> Tensor | None:
     """`ops.grouped_linear`. `ends` says where each group's rows end."""
     if not _suits(x, weights, biases):
         return None
-    return Linear.apply(x.to(_precision(x)), ends.tolist(), weights, biases)[0]
+    return Linear.apply(x.to(_precision(x)), ends.tolist(), None, weights, biases)[0]
+
+
+def _activate(name: str, first: Tensor, second: Tensor | None = None) -> Tensor:
+    return _ACTIVATIONS[name](first) if second is None else _ACTIVATIONS[name](first) * second
+
+
+def _with_recipe(x: Tensor, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    """Note that `x` is `function(*inputs)`. Autograd keeps those inputs anyway, so the next layer need not keep `x`."""
+    if x.requires_grad:
+        x.gpt2b_recipe = (function, inputs), x._version  # type: ignore[attr-defined]
+    return x
+
+
+def _recipe(x: Tensor) -> Any:
+    """What `_with_recipe` noted, unless a hook has changed `x` in place since."""
+    recipe, version = getattr(x, "gpt2b_recipe", (None, None))
+    return recipe if recipe is not None and version == x._version else None
 
 
 def _is_plain(x: Tensor) -> bool:

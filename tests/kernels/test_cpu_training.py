@@ -131,6 +131,35 @@ def test_frozen_weights_cost_no_product_and_keep_no_input(monkeypatch):
     assert_close(x.grad, linear.weight.sum(dim=0).expand(5, 8))
 
 
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("probability", [0.0, 0.3])
+def test_the_mlp_makes_its_inner_activations_again(monkeypatch, gated, probability):
+    mlp = tiny_model(gated_mlp=gated, activation_dropout=probability).model.layers[0].mlp.train()
+    x = torch.randn(2, 9, 64, requires_grad=True)
+
+    def run():
+        torch.manual_seed(0)
+        saved = {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t), lambda t: t):
+            output = mlp(x)
+        wide = sum(tensor.shape == (2, 9, 256) for tensor in saved.values())
+        return torch.autograd.grad(output.square().sum(), [x, *mlp.parameters()]), wide
+
+    actual, kept = run()
+    monkeypatch.setattr(training_ops, "_recipe", lambda x: None)
+    expected, kept_without_recipes = run()
+    assert_close(actual, expected, 1e-6)
+    assert kept == kept_without_recipes - 1
+
+
+def test_a_hook_may_change_the_inner_activations_in_place(monkeypatch):
+    model, ids = tiny_model().train(), random_ids(2, 9)
+    model.model.layers[0].mlp.dropout.register_forward_hook(lambda module, inputs, output: output.mul_(2))
+    actual = gradients(model, input_ids=ids, labels=ids)
+    without_kernels(monkeypatch)
+    assert_close(actual, gradients(model, input_ids=ids, labels=ids))
+
+
 def test_outputs_may_be_changed_in_place():
     linear, x = nn.Linear(8, 12), torch.randn(2, 5, 8, requires_grad=True)
     grads = [torch.autograd.grad(y.relu_().sum(), x) for y in (ops.project(x, linear)[0], linear(x))]
