@@ -1,4 +1,4 @@
-"""Plots the output of inference.py: `python benchmarks/plot_inference.py docs/images/cpu_inference.png < figures.txt`."""
+"""Plots the output of inference.py: `python benchmarks/plot_inference.py IMAGE < figures.txt`."""
 
 import re
 import sys

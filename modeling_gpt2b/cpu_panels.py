@@ -9,7 +9,7 @@ from .cpu_matmul import PANEL, pack
 from .cpu_pointwise import finish
 from .cpu_products import own_outputs
 from .cpu_runtime import kernel, share, thread_count
-from .cpu_tiles import Tile, panel_tile
+from .cpu_tiles import Tile, panel_tile, prefetch, prefetch_to_write
 from .cpu_vectors import LANES, REGISTERS, fields, load, scratch, splat, store
 
 _SQUARE = PANEL * PANEL
@@ -29,6 +29,7 @@ def _product(thread: int, threads: int, tile: Any, x: Any, weights: Any, sizes: 
     _, tile_outputs, _ = fields(tile)
     rows, depth, outputs = sizes
     words, narrow, spare = weights
+    residual, out = ending[4], ending[5]
     sums, turned = scratch(_SQUARE), scratch(_SQUARE)
     start, stop = own_outputs(outputs, tile_outputs, thread, threads)
     for column in range(start, stop, PANEL):
@@ -37,6 +38,12 @@ def _product(thread: int, threads: int, tile: Any, x: Any, weights: Any, sizes: 
         for i in range(0, 0 if words else count * depth, LANES):
             store(strip + i, load(narrow + column * depth + i, count * depth - i), count * depth - i)
         for first in range(0, rows, PANEL):
+            # The results go to scattered lines, which are fetched while the sums are formed.
+            for row in range(first, min(first + PANEL, rows)):
+                for i in (0, count // 2, count - 1):
+                    prefetch_to_write(out + row * outputs + column + i)
+                    if residual:
+                        prefetch(residual + row * outputs + column + i)
             for i in range(0, _SQUARE, LANES):
                 store(sums + i, splat(0), LANES)
             for k in range(0, depth, _DEPTH):

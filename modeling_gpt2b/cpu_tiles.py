@@ -49,13 +49,13 @@ def _at_most(builder: Any, value: int, limit: Any) -> Any:
     return call(builder, "llvm.smin", I64, I64(value), limit)
 
 
-def _prefetch(builder: Any, address: Any, locality: int = 3) -> None:
+def _prefetch(builder: Any, address: Any, locality: int = 3, writes: int = 0) -> None:
     call(
         builder,
         "llvm.prefetch",
         ir.VoidType(),
         builder.bitcast(address, I8.as_pointer()),
-        I32(0),
+        I32(writes),
         I32(locality),
         I32(1),
     )
@@ -93,6 +93,12 @@ def _multiply_add(builder: Any, slot: Any, x: Any, y: Any) -> None:
 def prefetch(typing: Any, pointer: Any) -> Any:
     """Start to fetch memory. The address need not be valid."""
     return types.none(pointer), lambda context, builder, _, values: _prefetch(builder, *values)
+
+
+@intrinsic
+def prefetch_to_write(typing: Any, pointer: Any) -> Any:
+    """The same, and take the memory over from any other core's cache."""
+    return types.none(pointer), lambda context, builder, _, values: _prefetch(builder, values[0], writes=1)
 
 
 @intrinsic
