@@ -46,14 +46,14 @@ class GrowingLayer(DynamicLayer):
         self._views = self.keys, self.values = self._buffers[0][:, :, :total], self._buffers[1][:, :, :total]
         return self.keys, self.values
 
-    def crop(self, *args: Any, **kwargs: Any) -> None:
-        in_place = self._has_room(0)
-        super().crop(*args, **kwargs)
-        if in_place:
-            self._views = self.keys, self.values
+    def __copy__(self) -> "GrowingLayer":
+        """A fork shares what is held, and never the room behind it."""
+        fork = GrowingLayer()
+        vars(fork).update(vars(self), _buffers=None)
+        return fork
 
     def _has_room(self, total: int) -> bool:
-        """False also once something else, such as beam search, has replaced the views."""
+        """False also once a crop or beam search has replaced the views: others may still hold the old ones."""
         untouched = self.keys is self._views[0] and self.values is self._views[1]
         return untouched and self._buffers is not None and total <= self._buffers[0].shape[2]
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import Cache
 
 from .configuration_gpt2b import GPT2BConfig
 
@@ -29,8 +30,8 @@ def check_range(values: Tensor, limit: int, describe: Callable[[object], str], m
     lowest, highest = values.aminmax()
     if values.is_cuda and not may_wait:
         torch._assert_async((lowest >= 0) & (highest < limit), describe("(unread)"))
-    elif int(lowest) < 0 or int(highest) >= limit:
-        raise ValueError(describe(int(lowest if lowest < 0 else highest)))
+    elif lowest.item() < 0 or highest.item() >= limit:
+        raise ValueError(describe((lowest if lowest < 0 else highest).item()))
 
 
 def check_token_ids(ids: Tensor, vocab_size: int, may_wait: bool, name: str = "Token id") -> None:
@@ -47,6 +48,13 @@ def past_context(length: object, limit: int, what: str = "The input") -> str:
     return (
         f"{what} needs {length} positions, but the model has learned {limit} (`max_position_embeddings`). "
         "Shorten it, or extend the context with `gpt2b convert`."
+    )
+
+
+def wrong_mask_length(given: int, length: int, past: int) -> str:
+    return (
+        f"`attention_mask` has length {given}, but the input has {length} tokens and the cache {past}. "
+        f"Give a mask of length {past + length}."
     )
 
 
@@ -72,6 +80,10 @@ def check_shapes(
     given = input_ids if inputs_embeds is None else inputs_embeds
     if given is None or (input_ids is not None and inputs_embeds is not None):
         raise ValueError("Pass exactly one of `input_ids` and `inputs_embeds`.")
+    if not isinstance(given, Tensor):
+        raise TypeError(f'The input is a {type(given).__name__}, not a tensor. Tokenize with `return_tensors="pt"`.')
+    if isinstance(token_types := kwargs.get("token_type_ids"), Tensor):
+        check_range(token_types, 1, lambda _: "GPT-2B has no `token_type_ids`. Mark parts with tokens instead.", False)
     shape = tuple(given.shape)
     if given.numel() == 0:
         raise ValueError(f"The input is empty (shape {shape}). Give at least one token.")
@@ -88,6 +100,9 @@ def check_shapes(
             f"`attention_mask` has shape {tuple(attention_mask.shape)}, but the input has {batch} rows. "
             "Give [batch, tokens] or [batch, 1, queries, keys]."
         )
+    if attention_mask is not None and attention_mask.ndim == 2 and attention_mask.dtype != torch.bool:
+        remedy = "Use 1 for a token and 0 for padding, and `position_ids` for packed documents."
+        check_range(attention_mask, 2, lambda value: f"`attention_mask` holds {value}. {remedy}", False)
     if position_ids is not None and tuple(position_ids.shape) not in ((batch, length), (1, length)):
         raise ValueError(
             f"`position_ids` has shape {tuple(position_ids.shape)}, but the input needs {(batch, length)}."
@@ -102,4 +117,13 @@ def check_encoder_states(config: GPT2BConfig, states: Tensor, batch: int) -> Non
         raise ValueError(
             f"`encoder_hidden_states` has shape {tuple(states.shape)}, but [{batch}, tokens, {width}] is needed. "
             "For an encoder of another width, set `cross_attention_hidden_size`."
+        )
+
+
+def check_cache_rows(cache: Cache | None, batch: int) -> None:
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+    keys = getattr(layers[0], "keys", None) if layers else None
+    if isinstance(keys, Tensor) and keys.ndim == 4 and len(keys) != batch:
+        raise ValueError(
+            f"The cache holds {len(keys)} rows, but the input has {batch}. Use a new cache for a new batch."
         )

@@ -43,6 +43,17 @@ CHOICES: dict[str, Collection[str]] = {
 DROPOUTS = ("embedding_dropout", "attention_dropout", "activation_dropout", "residual_dropout")
 _SIZES = ("vocab_size", "sliding_window", "attention_block_size", "num_experts_per_tok", *_SHAPE_FIELDS)
 _OPTIONAL_SIZES = ("intermediate_size", "head_dim", "num_key_value_heads", "num_experts", "cross_attention_hidden_size")
+_GPT2_NAMES = {
+    "n_layer": "num_hidden_layers",
+    "n_embd": "hidden_size",
+    "n_head": "num_attention_heads",
+    "n_positions": "max_position_embeddings",
+    "n_inner": "intermediate_size",
+    "activation_function": "hidden_act",
+    "attn_pdrop": "attention_dropout",
+    "embd_pdrop": "embedding_dropout",
+    "resid_pdrop": "residual_dropout",
+}
 _MOST_LAYERS = 10_000
 _GPT2_END_OF_TEXT = 50256
 
@@ -106,6 +117,7 @@ class GPT2BConfig(PreTrainedConfig):
     pad_token_id: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
+        self._check_other_keys(kwargs)
         self._check_sizes()
         if self.head_dim is None:
             if self.hidden_size % self.num_attention_heads:
@@ -127,6 +139,13 @@ class GPT2BConfig(PreTrainedConfig):
         super().__post_init__(**kwargs)
         self.validate()
         self.base_model_tp_plan = self._tensor_parallel_plan()  # type: ignore[misc]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Where all layers are of one type, the list follows a later change of their number.
+        kinds = vars(self).get("layer_types") if name == "num_hidden_layers" else None
+        if kinds and len(set(kinds)) == 1 and type(value) is int and 0 < value <= _MOST_LAYERS:
+            self.layer_types = [kinds[0]] * value
 
     @classmethod
     def from_preset(cls, name: str, **overrides: Any) -> "GPT2BConfig":
@@ -167,6 +186,21 @@ class GPT2BConfig(PreTrainedConfig):
     def _require(self, name: str, holds: bool, allowed: str) -> None:
         if not holds:
             raise ValueError(f"`{name}` must be {allowed}, but is {getattr(self, name)!r}.")
+
+    def _check_other_keys(self, others: dict[str, Any]) -> None:
+        """Transformers keeps any key it is given, and a size under a wrong name would silently be the `2b` preset's."""
+        if "model_type" in others:  # a stored config, which may hold keys of the user's own
+            if others["model_type"] not in (self.model_type, GPT2BConfig.model_type):
+                raise ValueError(
+                    f"This is a {others['model_type']!r} model. Convert it first: `gpt2b convert SRC DST`."
+                )
+            return
+        for name in others:
+            meant = _GPT2_NAMES.get(name) or "".join(
+                difflib.get_close_matches(name, GPT2BConfig.__annotations__, n=1, cutoff=0.9)
+            )
+            if meant:
+                raise ValueError(f"GPT2BConfig has no field `{name}`. Use `{meant}`.")
 
     def _check_sizes(self) -> None:
         for name in _SIZES + tuple(name for name in _OPTIONAL_SIZES if getattr(self, name) is not None):

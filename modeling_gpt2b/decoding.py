@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.cache_utils import Cache, DynamicCache
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import GenerateDecoderOnlyOutput, PromptLookupCandidateGenerator
 
 from .cache import let_grow, static_capacity
-from .checks import past_context
+from .checks import past_context, wrong_mask_length
 from .gpu_decoding import GraphedSteps, can_graph, capturing
 from .versions import CACHE_NAME, cache_field
 
@@ -81,7 +81,19 @@ class DecodingMixin(GenerationMixin):
         prepared = super()._prepare_model_inputs(*args, **kwargs)
         if prepared[0].numel() == 0:
             raise ValueError("The prompt is empty. Give at least one token, such as the tokenizer's `bos_token`.")
+        mask, cache, length = prepared[2].get("attention_mask"), prepared[2].get(CACHE_NAME), prepared[0].shape[1]
+        past = 0 if cache is None else int(cache.get_seq_length())
+        if mask is not None and mask.ndim == 2 and mask.shape[1] not in (length, past + length):
+            raise ValueError(wrong_mask_length(mask.shape[1], length, past))
         return prepared
+
+    def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> Any:
+        """Transformers' prompt lookup guesses past `max_length`, and so past a learned context."""
+        generator = super()._get_candidate_generator(*args, **kwargs)
+        if isinstance(generator, PromptLookupCandidateGenerator):
+            guess = generator.get_candidates
+            generator.get_candidates = lambda *a, **k: (guess(*a, **k)[0][:, : generator.max_length - 1], None)
+        return generator
 
     def _prepare_cache_for_generation(  # type: ignore[override]
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], mode: Any, batch: int, slots: int

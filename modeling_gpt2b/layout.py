@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from .cache import RingCache, static_capacity
-from .checks import can_read
+from .checks import can_read, wrong_mask_length
 
 PADDING = -1
 
@@ -114,10 +114,7 @@ def _fit_mask(attention_mask: Tensor, length: int, past: int | Tensor, capacity:
     if given == length:
         return F.pad(real, (past, 0), value=True)
     if given != slots:
-        raise ValueError(
-            f"`attention_mask` has length {given}, but the input has {length} tokens and the cache {past}. "
-            f"Give a mask of length {slots}."
-        )
+        raise ValueError(wrong_mask_length(given, length, past))
     return real
 
 

@@ -52,6 +52,9 @@ class LazyLogits(Tensor):
     def data_ptr(self) -> int:
         return self.recipe.compute().data_ptr()
 
+    def untyped_storage(self) -> Any:
+        return self.recipe.compute().untyped_storage()
+
     def tolist(self) -> Any:
         return self.recipe.compute().tolist()
 

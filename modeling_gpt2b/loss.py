@@ -42,6 +42,8 @@ def language_model_targets(
     assert given is not None
     if given.shape != hidden.shape[:2]:
         raise ValueError(f"`{name}` has shape {tuple(given.shape)}, but the input has {tuple(hidden.shape[:2])}.")
+    if given.is_floating_point():
+        raise ValueError(f"`{name}` must be token ids, but is {given.dtype}.")
     given = given.long().masked_fill(given == ignore_index, IGNORED)
     if shift_labels is not None:
         return given

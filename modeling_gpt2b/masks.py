@@ -161,9 +161,9 @@ def self_attention_mask(
     if custom is not None:
         if pattern.kind == "full_attention":
             pattern = pattern._replace(causal=False)
-        if custom.shape[-1] > cached_keys:
+        if custom.shape[-1] == first + cached_keys:
             custom = custom[..., first:]
-        if custom.shape[-2] not in (1, length) or custom.shape[-1] < keys.positions.shape[1]:
+        if custom.shape[-2] not in (1, length) or custom.shape[-1] not in (cached_keys, keys.positions.shape[1]):
             raise ValueError(
                 f"`attention_mask` covers {custom.shape[-2]} queries and {custom.shape[-1]} keys, but the input has "
                 f"{length} tokens and attends to {keys.positions.shape[1]}. Give a mask of that shape."

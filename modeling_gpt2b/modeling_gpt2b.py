@@ -12,7 +12,7 @@ from transformers.utils import can_return_tuple
 
 from .block import GPT2BBlock
 from .cache import let_grow
-from .checks import check_encoder_states, check_positions, check_shapes, check_token_ids
+from .checks import check_cache_rows, check_encoder_states, check_positions, check_shapes, check_token_ids
 from .configuration_gpt2b import GPT2BConfig
 from .decoding import DecodingMixin
 from .gpu_attention import FLASH, check_flash_attention, plan_attention
@@ -117,6 +117,7 @@ class GPT2BModel(GPT2BPreTrainedModel):
             check_token_ids(input_ids, config.vocab_size, may_wait=not self.training and input_ids.shape[1] > 1)
             inputs_embeds = self.embed_tokens(input_ids)
         assert inputs_embeds is not None
+        check_cache_rows(cache, len(inputs_embeds))
 
         cross_mask = None
         if encoder_hidden_states is not None:
@@ -137,7 +138,7 @@ class GPT2BModel(GPT2BPreTrainedModel):
         wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         records = [Record(wants_attentions) for _ in self.layers] if wants_attentions or output_router_logits else []
         states = []
-        for index, (block, kind) in enumerate(zip(self.layers, config.layer_types, strict=False)):
+        for index, (block, kind) in enumerate(zip(self.layers, self._layer_types(), strict=True)):
             if wants_states:
                 states.append(hidden)
             hidden = block(
@@ -160,6 +161,13 @@ class GPT2BModel(GPT2BPreTrainedModel):
             router_logits=gather(records, "router_logits") if output_router_logits else None,
             **cache_field(cache),
         )
+
+    def _layer_types(self) -> list[str]:
+        """One for each block, also after blocks were added or removed."""
+        kinds = self.config.layer_types
+        if len(kinds) != len(self.layers) and len(set(kinds)) > 1:
+            raise ValueError(f"The model has {len(self.layers)} blocks, but `config.layer_types` lists {len(kinds)}.")
+        return kinds if len(kinds) == len(self.layers) else kinds[:1] * len(self.layers)
 
     def _choose_cache(self, cache: Cache | None, use_cache: bool | None, crosses: bool) -> Cache | None:
         recomputes = self.gradient_checkpointing and self.training and torch.is_grad_enabled()
@@ -331,6 +339,8 @@ class GPT2BForSequenceClassification(GPT2BPreTrainedModel):
         )
         hidden = outputs.last_hidden_state
         real = real_tokens(attention_mask, hidden.shape[1])
+        if real is None and len(hidden) > 1 and self.config.pad_token_id is None:
+            raise ValueError("To find each row's last token, pass `attention_mask` or set `config.pad_token_id`.")
         if real is None and input_ids is not None and self.config.pad_token_id is not None:
             real = input_ids != self.config.pad_token_id
         slots = torch.arange(hidden.shape[1], device=hidden.device)

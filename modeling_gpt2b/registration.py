@@ -39,7 +39,11 @@ def register(base: type, causal_lm: type, sequence_classifier: type, token_class
         masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING.setdefault(kind, masking_utils.create_causal_mask)
 
     try:
-        from peft.utils.constants import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+        from peft.utils import constants
     except ImportError:
         return
-    TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(GPT2BConfig.model_type, LORA_TARGETS)
+    constants.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.setdefault(GPT2BConfig.model_type, LORA_TARGETS)
+    # The modules have Llama's names, so its defaults serve PEFT's other methods.
+    for name, targets in vars(constants).items():
+        if name.startswith("TRANSFORMERS_MODELS_TO_") and "llama" in targets:
+            targets.setdefault(GPT2BConfig.model_type, targets["llama"])

@@ -98,3 +98,16 @@ def test_any_value_builds_a_model_or_is_refused_by_name(name, value):
         assert f"`{name}`" in str(error)
     else:
         assert AutoModel.from_config(config)(torch.zeros(1, 1, dtype=torch.long))[0].shape[:2] == (1, 1)
+
+
+@pytest.mark.parametrize(("name", "meant"), [("n_layer", "num_hidden_layers"), ("hiden_size", "hidden_size")])
+def test_a_size_under_a_wrong_name_is_refused(name, meant):
+    with pytest.raises(ValueError, match=f"`{name}`.*`{meant}`"):
+        GPT2BConfig(**{name: 2})
+    assert getattr(GPT2BConfig.from_dict(tiny_config().to_dict() | {name: 2}), name) == 2
+
+
+def test_another_architectures_folder_points_to_conversion(tmp_path):
+    AutoConfig.for_model("gpt2").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="gpt2b convert"):
+        GPT2BForCausalLM.from_pretrained(tmp_path)

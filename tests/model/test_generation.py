@@ -107,3 +107,16 @@ def test_positions_that_are_not_learned_set_no_limit():
 def test_an_empty_prompt_is_refused():
     with pytest.raises(ValueError, match="empty"):
         tiny_model().generate(PROMPT[:, :0], max_new_tokens=2)
+
+
+@pytest.mark.parametrize("length", [7, 15])
+def test_a_mask_of_another_length_is_refused(length):
+    with pytest.raises(ValueError, match=f"length {length}.* 9 tokens"):
+        tiny_model().generate(PROMPT, attention_mask=torch.ones(1, length), max_new_tokens=9)
+
+
+@pytest.mark.parametrize("context", range(20, 26))
+def test_prompt_lookup_fills_the_context_exactly(context):
+    model, prompt = tiny_model(max_position_embeddings=context), torch.arange(1, 4).repeat(1, 3)
+    options = {"max_length": context, "prefix_allowed_tokens_fn": lambda row, ids: [len(ids) % 3 + 1]}
+    assert torch.equal(model.generate(prompt, prompt_lookup_num_tokens=5, **options), model.generate(prompt, **options))

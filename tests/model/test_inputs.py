@@ -1,5 +1,7 @@
 """The arguments of `forward`, good and bad."""
 
+import copy
+
 import pytest
 import torch
 from helpers import SPARSE, VARIANTS, VOCAB, assert_close, cache_of, packed, random_ids, tiny_model
@@ -26,6 +28,10 @@ IDS = random_ids(2, 8)
         ({"input_ids": IDS[0]}, r"\[batch, tokens\]"),
         ({"input_ids": IDS.float()}, "integers"),
         ({}, "exactly one"),
+        ({"input_ids": IDS, "labels": IDS.float()}, "token ids"),
+        ({"input_ids": IDS, "token_type_ids": IDS}, "token_type_ids"),
+        ({"input_ids": IDS, "attention_mask": torch.full((2, 8), -1e4)}, "holds -10000.0"),
+        ({"input_ids": IDS, "attention_mask": torch.zeros(2, 1, 8, 9)}, "9 keys"),
         ({"inputs_embeds": torch.ones(1, 2, 3)}, "64"),
         ({"input_ids": IDS, "attention_mask": torch.ones(2, 5)}, "length 5.* 8 tokens"),
         ({"input_ids": IDS, "attention_mask": torch.ones(3, 8)}, "2 rows"),
@@ -46,6 +52,8 @@ def test_a_refused_call_leaves_the_cache_as_it_was():
         model(IDS[:, :2], torch.ones(2, 5), past_key_values=cache)
     with pytest.raises(ValueError, match=r"11 positions.* 10"):
         model(IDS[:, :3], past_key_values=cache)
+    with pytest.raises(ValueError, match="2 rows, but the input has 1"):
+        model(IDS[:1, :1], past_key_values=cache)
     assert cache.get_seq_length() == 8
 
 
@@ -131,3 +139,39 @@ def test_a_hook_on_any_module_acts_on_that_module_alone(name, grad):
     with torch.set_grad_enabled(grad):
         assert_close(run(tiny_model()), expected)
     assert (expected - tiny_model()(IDS).logits).abs().max() > 0.01
+
+
+@torch.no_grad()
+def test_a_cache_never_writes_to_what_a_fork_or_an_earlier_reader_holds():
+    model = tiny_model()
+    cache = cache_of(model(IDS[:, :5]))
+    fork = copy.copy(cache)
+    fork.layers = [copy.copy(layer) for layer in cache.layers]
+    model(IDS[:, 5:6], past_key_values=cache), model(IDS[:, :1], past_key_values=fork)
+    assert_close(model(IDS[:, 6:], past_key_values=cache).logits, model(IDS).logits[:, 6:])
+    keys = cache.layers[0].keys
+    before = keys.clone()
+    cache.crop(-4)
+    model(IDS[:, :3], past_key_values=cache)
+    assert torch.equal(keys, before)
+
+
+def test_blocks_can_be_added_and_removed(tmp_path):
+    model, deeper = tiny_model(), tiny_model(num_hidden_layers=3)
+    model.load_state_dict(deeper.state_dict(), strict=False)
+    deeper.save_pretrained(tmp_path)
+    assert_close(type(model).from_pretrained(tmp_path, num_hidden_layers=2)(IDS).logits, model(IDS).logits)
+    model.model.layers.append(deeper.model.layers[2])
+    assert_close(model(IDS, use_cache=False).logits, deeper(IDS).logits)
+    mixed = tiny_model(**VARIANTS["sliding"])
+    del mixed.model.layers[0]
+    with pytest.raises(ValueError, match="layer_types"):
+        mixed(IDS)
+
+
+@pytest.mark.parametrize("method", ["LoraConfig", "IA3Config", "LNTuningConfig"])
+def test_peft_needs_no_targets(method):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny_model(), getattr(peft, method)(task_type="CAUSAL_LM")).train()
+    model(IDS, labels=IDS).loss.backward()
+    assert any(weight.grad is not None and weight.grad.any() for weight in model.parameters())

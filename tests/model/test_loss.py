@@ -106,7 +106,7 @@ def test_a_dispatch_mode_sees_every_product():
 
 @pytest.mark.parametrize("cls", [None, GPT2BForTokenClassification, GPT2BForSequenceClassification])
 def test_accumulation_equals_one_large_batch(cls, tmp_path):
-    build = (lambda: tiny_model(cls, num_labels=VOCAB)) if cls else tiny_model
+    build = (lambda: tiny_model(cls, num_labels=VOCAB, pad_token_id=0)) if cls else tiny_model
     data = [{"input_ids": row, "labels": row[0]} for row in IDS] if cls is GPT2BForSequenceClassification else UNEVEN
     whole, parts = build(), build()
     expected = train(whole, tmp_path, data)[1]
