@@ -74,6 +74,8 @@ def convert(
     to = to.lower().replace("-", "_")
     _check_options(to, quantize, context, rope_type, experts, experts_per_token)
     path = Path(destination).expanduser()
+    if to != "gguf" and path.suffix.lower() == ".gguf":
+        raise ValueError(f"{path} is named like a GGUF file. Add --to gguf, or name a folder.")
     is_file = to == "gguf" and path.suffix.lower() == ".gguf" and not path.is_dir()
     if is_file and not overwrite and any(file.exists() for file in (path, path.with_suffix(".Modelfile"))):
         raise FileExistsError(f"{path} or its Modelfile exists. Name a new file, or pass --overwrite (overwrite=True).")
@@ -126,6 +128,8 @@ def _check_options(
 ) -> None:
     if to not in TARGETS:
         raise ValueError(f"--to is {to!r}, but it must be one of {', '.join(TARGETS)}.")
+    if quantize not in (None, *FORMATS):
+        raise ValueError(f"--quantize is {quantize!r}, but it must be one of {', '.join(FORMATS)}.")
     formats = {"gpt2b": tuple(FORMATS), "gguf": ("int8", "int4")}.get(to, ())
     if quantize not in (None, *formats):
         raise ValueError(

@@ -89,7 +89,7 @@ class Checkpoint:
             stored = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
         except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
             raise ValueError(
-                f"{file} is damaged, or holds Python objects that are not safe to load. "
+                f"{file} is no weights file, is damaged, or holds Python objects that are not safe to load. "
                 "Save only the weights: torch.save(model.state_dict(), path)."
             ) from error
         if isinstance(stored, Mapping):

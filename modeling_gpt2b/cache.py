@@ -82,7 +82,7 @@ def static_capacity(cache: Cache | None) -> int:
 
 
 class RingCache(Cache):
-    """The static cache of a replayed step. A token's keys go to index `slot % size`, so a sliding layer holds its window.
+    """The static cache of a replayed step. Keys go to index `slot % size`, so a sliding layer holds only its window.
 
     Nothing here moves in memory, and the attention kernel stores the new key itself.
     """

@@ -9,6 +9,8 @@ from transformers.utils import cached_file
 
 from .model_card import TOKENIZER_FILES
 
+_WEIGHT_SUFFIXES = (".bin", ".ckpt", ".gguf", ".pt", ".pth", ".safetensors")
+
 
 def model_name(name: str | os.PathLike[str]) -> str:
     """A folder's path or a Hub name. What can only be a missing path is refused here, without asking the Hub."""
@@ -17,10 +19,15 @@ def model_name(name: str | os.PathLike[str]) -> str:
         return str(path)
     if path.exists():
         raise NotADirectoryError(f"{name} is a file, not a model's folder. `gpt2b convert` turns it into one.")
-    if not isinstance(name, str) or name.startswith((".", "~")) or path.is_absolute() or len(path.parts) != 2:
-        if isinstance(name, str) and len(path.parts) == 1 and name[0].isalnum():
-            return name  # a Hub name without an owner, such as gpt2
-        raise FileNotFoundError(f"There is no folder {name}. Give a model's folder, or a Hub name such as owner/model.")
+    # A Hub name is owner/model, or has no owner, such as gpt2.
+    if not isinstance(name, str) or not name[:1].isalnum() or len(path.parts) > 2 or path.suffix in _WEIGHT_SUFFIXES:
+        raise FileNotFoundError(
+            f"There is no folder {name}, nor a file. Give a path, or a Hub name such as owner/model."
+        )
+    if not any(has_file(name, file) for file in ("config.json", "adapter_config.json", *TOKENIZER_FILES)):
+        raise FileNotFoundError(
+            f"There is no folder {name}, and the Hub gave no model of that name. Check the spelling and the connection."
+        )
     return name
 
 
