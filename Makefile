@@ -23,7 +23,7 @@ test-slow: $(DEV)
 
 test-oldest: $(DEV)
 	$(PYTHON) -m pip install -q --upgrade --no-deps --target .venv-oldest $(OLDEST) httpx httpcore
-	PYTHONPATH=$(CURDIR)/.venv-oldest $(MAKE) test
+	PYTHONPATH=$(CURDIR)/.venv-oldest PYTEST_ADDOPTS="-p no:huggingface_hub" $(MAKE) test
 
 test-gpu: $(DEV)
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/gpu

@@ -44,10 +44,10 @@ def check_token_ids(ids: Tensor, vocab_size: int, may_wait: bool, name: str = "T
     check_range(ids, vocab_size, describe, may_wait)
 
 
-def past_context(length: object, limit: int, what: str = "The input") -> str:
+def past_context(length: object, limit: int, what: str = "The input", remedy: str = "Shorten it") -> str:
     return (
         f"{what} needs {length} positions, but the model has learned {limit} (`max_position_embeddings`). "
-        "Shorten it, or extend the context with `gpt2b convert`."
+        f"{remedy}, or extend the context with `gpt2b convert --context`."
     )
 
 

@@ -155,7 +155,7 @@ class GPT2BConfig(PreTrainedConfig):
         known = [field.name for field in fields(cls)]
         known += ["attn_implementation", "num_labels", "output_attentions", "rope_theta", "partial_rotary_factor"]
         for unknown in overrides.keys() - known:
-            nearest = difflib.get_close_matches(unknown, known, n=1, cutoff=0)[0]
+            nearest = _GPT2_NAMES.get(unknown) or difflib.get_close_matches(unknown, known, n=1, cutoff=0)[0]
             raise ValueError(f"GPT2BConfig has no field `{unknown}`. The nearest is `{nearest}`.")
         return cls(**{**PRESETS[name], **overrides})
 

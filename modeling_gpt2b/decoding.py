@@ -104,7 +104,9 @@ class DecodingMixin(GenerationMixin):
             mask = model_kwargs.get("attention_mask")
             needed = slots - (0 if mask is None else int((mask == 0).sum(dim=1).min()))
             if needed > limit:
-                raise ValueError(past_context(needed + 1, limit, "The prompt plus `max_new_tokens`"))
+                fitting = (generation_config.max_new_tokens or 0) - (needed + 1 - limit)
+                remedy = f"Pass `max_new_tokens={fitting}` or fewer" if fitting > 0 else "Shorten it"
+                raise ValueError(past_context(needed + 1, limit, "The prompt with its new tokens", remedy))
         super()._prepare_cache_for_generation(generation_config, model_kwargs, mode, batch, slots)
         let_grow(model_kwargs.get(CACHE_NAME))
 

@@ -46,7 +46,10 @@ def output_folder(folder: str | os.PathLike[str], overwrite: bool = False, stale
     path = check_output_folder(folder, overwrite)
     for abandoned in path.glob(f"{STAGING_PREFIX}*"):  # by a process that was killed
         shutil.rmtree(abandoned)
-    with staged_folder(path, stale) as staging:
+    # Where there is no model, a file such as vocab.txt is the user's own.
+    weights = rf"{weight_files()}|adapter_model\..*"
+    holds_model = any(re.fullmatch(weights, entry.name) for entry in path.glob("*"))
+    with staged_folder(path, stale if holds_model else "") as staging:
         yield staging
 
 

@@ -1,5 +1,6 @@
 """Loading a model and its tokenizer by name, as the command line does."""
 
+import json
 import os
 from pathlib import Path
 
@@ -45,8 +46,11 @@ def has_tokenizer(name: str) -> bool:
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
-    """The tokenizer in a folder or on the Hub. No code from there is run."""
+    """The tokenizer in a folder or on the Hub, or that of an adapter's base. No code from there is run."""
     name = model_name(name)
+    if not has_tokenizer(name) and has_file(name, "adapter_config.json"):
+        adapter = json.loads(Path(cached_file(name, "adapter_config.json")).read_bytes())
+        name = model_name(adapter.get("base_model_name_or_path") or name)
     if not has_tokenizer(name):
         raise FileNotFoundError(
             f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained, or name one with --tokenizer."

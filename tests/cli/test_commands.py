@@ -113,3 +113,19 @@ def test_chat_answers_each_line_and_starts_again_on_reset(folder, capsys, monkey
     monkeypatch.setattr(sys, "stdin", io.StringIO("the\r\n\ndog\n/reset\nthe\n/exit\nunread\n"))
     assert main(["chat", folder, "--max-new-tokens", "3"]) == 0
     assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
+
+
+def test_overwriting_a_folder_without_a_model_removes_nothing(folder, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "vocab.txt").write_text("mine")
+    assert main(["convert", folder, str(tmp_path / "project"), "--overwrite"]) == 0
+    assert (tmp_path / "project" / "vocab.txt").read_text() == "mine"
+
+
+def test_an_adapter_uses_the_tokenizer_of_its_base(folder, tmp_path, capsys):
+    peft = pytest.importorskip("peft")
+    peft.get_peft_model(loaded(folder), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    for model in (folder, str(tmp_path / "adapter")):
+        assert main(["generate", model, "--prompt", "the cat", "--max-new-tokens", "5"]) == 0
+    text = capsys.readouterr().out
+    assert text.startswith("the cat") and text == text[: len(text) // 2] * 2

@@ -95,7 +95,7 @@ def test_too_long_a_text_is_refused_before_it_begins():
     assert model.generate(PROMPT, max_new_tokens=7).shape[1] == 16
     model.model.register_forward_pre_hook(lambda *_: pytest.fail("the model ran"))
     for prompt in ({"input_ids": PROMPT}, {"inputs_embeds": torch.ones(1, 9, 64)}):
-        with pytest.raises(ValueError, match=r"29 positions.* 16"):
+        with pytest.raises(ValueError, match=r"29 positions.* 16.*max_new_tokens=7"):
             model.generate(**prompt, max_new_tokens=20)
 
 
