@@ -99,8 +99,11 @@ def training_memory(config: GPT2BConfig, setting: Setting) -> dict[str, float]:
         tokens = min(setting.batch_size, setting.pp_size) * setting.max_length
     split = narrow * (2 * queries + 2 * keys + (2 + 2 * config.gated_mlp) * inner) / setting.tp_size
     per_block = tokens * (2 * (size + narrow) * width + split)
-    # Under autocast each product keeps a narrow copy of its weight until the backward pass.
-    casts = narrow * in_blocks / layers if narrow < size and setting.fsdp_size == 1 else 0
+    if setting.lora_rank:  # each adapter saves its own copy of its input
+        per_block += tokens * narrow * (4 * width + queries + inner)
+    # Under autocast PyTorch's products keep a narrow copy of their weights for the backward pass. Our CPU ones do not.
+    keeps_casts = narrow < size and setting.fsdp_size == 1 and (setting.device != "cpu" or setting.lora_rank)
+    casts = narrow * in_blocks / layers if keeps_casts else 0
     if setting.checkpointing:
         activations = layers * tokens * width * size + 2 * (per_block + casts)
     else:

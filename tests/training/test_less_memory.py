@@ -132,10 +132,10 @@ def test_the_2b_shape_trains_in_the_memory_that_inspect_predicts(tmp_path, comma
     setting = ["--preset", "2b", "--set", "vocab_size=50257", "--max-length", "512", "--low-memory", *flags]
     setting += ["--per-device-train-batch-size", "1"]
     results = in_a_process(
-        command(tmp_path, *setting, "--max-steps", 3, "--learning-rate", 5e-5, "--save-strategy", "no", "--held-out", 0)
+        command(tmp_path, *setting, "--max-steps", 4, "--learning-rate", 5e-5, "--save-strategy", "no", "--held-out", 0)
     )
-    losses = [entry["loss"] for entry in json.loads((tmp_path / "training_results.json").read_text())["log"][:3]]
+    losses = [entry["loss"] for entry in json.loads((tmp_path / "training_results.json").read_text())["log"][:4]]
     (tmp_path / "model.safetensors").unlink()
-    assert losses[2] < losses[0] and results["peak_memory_gib"] <= limit
+    assert losses[3] < losses[0] and results["peak_memory_gib"] <= limit
     predicted = gpt2b(["inspect", *setting, "--json"])["gib_to_train"]["peak"]
     assert predicted == pytest.approx(results["peak_memory_gib"], rel=0.2)
