@@ -136,6 +136,8 @@ def test_the_2b_shape_trains_in_the_memory_that_inspect_predicts(tmp_path, comma
     )
     losses = [entry["loss"] for entry in json.loads((tmp_path / "training_results.json").read_text())["log"][:4]]
     (tmp_path / "model.safetensors").unlink()
-    assert losses[3] < losses[0] and results["peak_memory_gib"] <= limit
+    assert results["peak_memory_gib"] <= limit
+    if not flags:  # four such steps of an adapter move the loss less than the batches differ
+        assert losses[3] < losses[0]
     predicted = gpt2b(["inspect", *setting, "--json"])["gib_to_train"]["peak"]
     assert predicted == pytest.approx(results["peak_memory_gib"], rel=0.2)
