@@ -3,7 +3,7 @@ PYTHON ?= .venv/bin/python
 # The tested release. For another, or for a CPU-only wheel from PyTorch's index: make test TORCH="torch --index-url URL"
 TORCH ?= torch==2.13.0
 OLDEST = transformers==5.17.0 huggingface_hub==1.33.0 accelerate==1.15.0
-SOURCE = modeling_gpt2b gpt2b_cli
+SOURCE = modeling_gpt2b conversion hub_card gpt2b_cli
 
 ifeq ($(PYTHON),.venv/bin/python)
 BASE = .venv/.base

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from modeling_gpt2b.conversion import convert
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from modeling_gpt2b import GPT2BConfig
+from modeling_gpt2b.conversion import convert
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 FOLDER = Path.home() / ".cache" / "gpt2b-benchmarks"

@@ -18,11 +18,11 @@ from typing import Any
 
 import torch
 import transformers
-from modeling_gpt2b.conversion import convert
 from transformers import AutoModelForCausalLM, PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from modeling_gpt2b import GPT2BConfig, GPT2BQuantizationConfig
 from modeling_gpt2b.configuration_gpt2b import DROPOUTS
+from modeling_gpt2b.conversion import convert
 from modeling_gpt2b.gpu_fp8 import enable_fp8
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

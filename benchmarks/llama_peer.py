@@ -9,8 +9,9 @@ from pathlib import Path
 import llama_cpp as llama
 import numpy as np
 import torch
-from modeling_gpt2b.conversion import convert
 from torch import Tensor
+
+from modeling_gpt2b.conversion import convert
 
 TYPES = {"int8": llama.LLAMA_FTYPE_MOSTLY_Q8_0, "int4": llama.LLAMA_FTYPE_MOSTLY_Q4_0}
 _SILENCE = llama.llama_log_callback(lambda *_: None)

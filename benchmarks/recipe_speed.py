@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from data_texts import docstrings, write_jsonl
-from modeling_gpt2b.conversion import convert
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -27,6 +26,7 @@ from transformers import (
 
 import gpt2b_cli
 from modeling_gpt2b import GPT2BConfig
+from modeling_gpt2b.conversion import convert
 from modeling_gpt2b.data import Source, WindowCollator, prepare_data
 from modeling_gpt2b.training import GPT2BTrainer, GPT2BTrainingArguments, evaluate
 from modeling_gpt2b.training.arguments import fastest_precision

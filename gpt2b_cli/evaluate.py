@@ -18,7 +18,7 @@ def evaluate(
     split_on: Annotated[
         str | None, typer.Option(help=r"What separates documents in a text file, such as '\n\n'.")
     ] = None,
-    format: Annotated[str, typer.Option(help="text, json, csv, tsv or parquet, whatever the extension.")] = "auto",
+    format: Annotated[str, typer.Option(help="text, json, csv, tsv, plain-tsv or parquet.")] = "auto",
     encoding: Annotated[str, typer.Option(help="The files' encoding.")] = "utf-8-sig",
     text_column: str | None = None,
     prompt_column: str | None = None,

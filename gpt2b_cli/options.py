@@ -66,7 +66,10 @@ def print_note(note: str) -> None:
 
 def print_report(report: Mapping[str, Any], as_json: bool) -> None:
     """Print a result to standard output, as JSON or as aligned lines. Nested dicts are indented."""
-    print(json.dumps(report, indent=2, default=str) if as_json else "\n".join(_lines(report)))
+    if as_json:  # JSON has no NaN or Infinity, so they become null
+        print(json.dumps(json.loads(json.dumps(report, default=str), parse_constant=lambda _: None), indent=2))
+    else:
+        print("\n".join(_lines(report)))
 
 
 def _lines(report: Mapping[str, Any]) -> list[str]:

@@ -15,6 +15,9 @@ import typer
 from gpt2b_cli.options import parse_settings, print_report
 
 FREE_FLAGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+# Ways to say one thing. Any of them on the command line overrides all of them in a YAML file.
+_ALTERNATIVES = ({"max_steps", "num_train_epochs", "train_tokens"}, {"batch_tokens", "gradient_accumulation_steps"})
+_IMPLIES = {"lora_rank": "lora", "ema_decay": "ema", "ema_every": "ema"}
 
 
 def train(context: typer.Context) -> None:
@@ -98,7 +101,12 @@ def parse_flags(words: list[str]) -> dict[str, Any]:
         words = ["--config", *words]
     values = vars(parser.parse_args(words))
     saved = vars(parser.parse_args(_yaml_flags(Path(values.pop("config"))))) if "config" in values else {}
-    return saved | values | {"overrides": parse_settings(saved.get("overrides", []) + values.get("overrides", []))}
+    for names in _ALTERNATIVES:
+        if names & values.keys():
+            saved = {name: value for name, value in saved.items() if name not in names}
+    overrides = parse_settings(saved.get("overrides", []) + values.get("overrides", []))
+    implied = {switch: True for name, switch in _IMPLIES.items() if name in saved | values}
+    return implied | saved | values | {"overrides": overrides}
 
 
 def _yaml_flags(path: Path) -> list[str]:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub.errors import HfHubHTTPError
-from modeling_gpt2b.conversion.lazy import finite
-from modeling_gpt2b.conversion.reading import Checkpoint, find_weight_files
-from modeling_gpt2b.conversion.sources import open_source
 from transformers.dynamic_module_utils import get_relative_import_files
 
 import modeling_gpt2b
+from modeling_gpt2b.conversion.lazy import finite
+from modeling_gpt2b.conversion.reading import Checkpoint, find_weight_files
+from modeling_gpt2b.conversion.sources import open_source
 from modeling_gpt2b.folders import MODEL_FILES, weight_files
 from modeling_gpt2b.saving import code_files
 from modeling_gpt2b.uploading import upload_model

@@ -49,7 +49,7 @@ class GrowingLayer(DynamicLayer):
     def __copy__(self) -> "GrowingLayer":
         """A fork shares what is held, and never the room behind it."""
         fork = GrowingLayer()
-        vars(fork).update(vars(self), _buffers=None)
+        fork.__dict__ = self.__dict__ | {"_buffers": None}
         return fork
 
     def _has_room(self, total: int) -> bool:
@@ -62,14 +62,14 @@ def let_grow(cache: Cache | None) -> None:
     """Swap a plain dynamic cache's layers for growing ones, with their contents."""
     if isinstance(cache, EncoderDecoderCache):
         cache = cache.self_attention_cache
-    if type(cache) is not DynamicCache or cache.offloading:
+    if cache is None or type(cache) is not DynamicCache or cache.offloading:
         return
     if cache.layer_class_to_replicate is DynamicLayer:
         cache.layer_class_to_replicate = GrowingLayer
     for index, layer in enumerate(cache.layers):
         if type(layer) is DynamicLayer:
             cache.layers[index] = GrowingLayer()
-            vars(cache.layers[index]).update(vars(layer))
+            cache.layers[index].__dict__ |= layer.__dict__
 
 
 def static_capacity(cache: Cache | None) -> int:
@@ -104,7 +104,7 @@ class RingCache(Cache):
             layer.keys, layer.values, layer.is_initialized = keys, values, True
         return cache
 
-    def get_seq_length(self, layer_idx: int = 0) -> Tensor:  # type: ignore[override]
+    def get_seq_length(self, layer_idx: int = 0) -> Tensor:
         return self.slot
 
     def get_max_length(self, layer_idx: int | None = None) -> int:

@@ -138,7 +138,7 @@ class GPT2BConfig(PreTrainedConfig):
         self.rope_parameters = dict(self.rope_parameters or {})
         super().__post_init__(**kwargs)
         self.validate()
-        self.base_model_tp_plan = self._tensor_parallel_plan()  # type: ignore[misc]
+        self.base_model_tp_plan = self._tensor_parallel_plan()
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -174,7 +174,7 @@ class GPT2BConfig(PreTrainedConfig):
 
     def _tensor_parallel_plan(self) -> dict[str, str]:
         """How the decoder is split. Experts stay whole, and so do heads that each have their own score bias."""
-        plan = {}
+        plan: dict[str, str] = {}
         if self.position_embedding_type not in ("alibi", "relative"):
             plan |= {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {"self_attn.o_proj": "rowwise"}
             plan |= {f"self_attn.{name}_norm": "replicated_with_grad_allreduce" for name in "qk" if self.qk_norm}

@@ -121,7 +121,7 @@ class Dropout(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wants_x, wants_residual = ctx.needs_input_grad[:2]
         return (
             Dropout.apply(grad, None, ctx.draw, ctx.dtype) if wants_x else None,

@@ -74,7 +74,7 @@ class DecodingMixin(GenerationMixin):
             fits = getattr(draft, "model_type", None) == "gpt2b" and draft.vocab_size == self.config.vocab_size  # type: ignore[union-attr]
             if not (fits or isinstance(speculate, bool)):
                 raise ValueError("`speculate` must be True, False or a GPT-2B model with the same vocabulary.")
-            config._speculate = speculate  # type: ignore[attr-defined]
+            config._speculate = speculate
         return config, model_kwargs
 
     def _prepare_model_inputs(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +95,7 @@ class DecodingMixin(GenerationMixin):
             generator.get_candidates = lambda *a, **k: (guess(*a, **k)[0][:, : generator.max_length - 1], None)
         return generator
 
-    def _prepare_cache_for_generation(  # type: ignore[override]
+    def _prepare_cache_for_generation(
         self, generation_config: GenerationConfig, model_kwargs: dict[str, Any], mode: Any, batch: int, slots: int
     ) -> None:
         # The first hook that knows the final length, prompts of embeddings included. The last token takes no slot.
@@ -110,7 +110,7 @@ class DecodingMixin(GenerationMixin):
         super()._prepare_cache_for_generation(generation_config, model_kwargs, mode, batch, slots)
         let_grow(model_kwargs.get(CACHE_NAME))
 
-    def _sample(  # type: ignore[override]
+    def _sample(
         self,
         input_ids: Tensor,
         logits_processor: LogitsProcessorList,

@@ -1,5 +1,7 @@
 """Training with fp8 matrix products, through torchao."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -13,10 +15,10 @@ def enable_fp8(model: nn.Module) -> None:
     except ImportError:
         raise ImportError('fp8 training needs torchao. Install the "fp8" extra.') from None
 
-    def converts(module: nn.Module, name: str) -> bool:
+    def converts(module: Any, name: str) -> bool:
         # `init_scale` marks a block's own layers, not the head or an adapter. A router needs its precision.
         is_large = hasattr(module, "init_scale") and not name.endswith("mlp.gate")
-        return is_large and module.in_features % 16 == module.out_features % 16 == 0  # type: ignore[operator]
+        return is_large and module.in_features % 16 == module.out_features % 16 == 0
 
     # Padding lets a batch have any number of tokens.
     convert_to_float8_training(model, module_filter_fn=converts, config=Float8LinearConfig(pad_inner_dim=True))

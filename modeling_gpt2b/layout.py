@@ -80,6 +80,7 @@ def read_layout(
         past = int(past)
         if 0 < capacity < past + length:
             raise ValueError(f"The static cache holds {capacity} tokens, but needs {past + length}. Make a larger one.")
+    current: slice | Tensor
     if isinstance(past, Tensor):
         slots, current = capacity, past + torch.arange(length, device=device)
     else:
@@ -141,7 +142,7 @@ def _find_documents(
         if not starts.any():
             starts = None  # type: ignore[assignment]
         if cache is not None:
-            cache.holds_packed_documents = starts is not None  # type: ignore[attr-defined]
+            cache.holds_packed_documents = starts is not None
     return starts
 
 

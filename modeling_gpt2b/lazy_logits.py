@@ -83,7 +83,7 @@ class _Defer(torch.autograd.Function):
 
     @staticmethod
     @first_order_only(WITHOUT_LABELS)
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None
         hidden, weight = ctx.recipe.hidden, ctx.recipe.weight

@@ -43,7 +43,7 @@ def language_model_targets(
     if given.shape != hidden.shape[:2]:
         raise ValueError(f"`{name}` has shape {tuple(given.shape)}, but the input has {tuple(hidden.shape[:2])}.")
     if given.is_floating_point():
-        raise ValueError(f"`{name}` must be token ids, but is {given.dtype}.")
+        raise ValueError(f"`{name}` must be integers (token ids), but is {given.dtype}.")
     given = given.long().masked_fill(given == ignore_index, IGNORED)
     if shift_labels is not None:
         return given
@@ -146,7 +146,7 @@ class _HeadAndLoss(torch.autograd.Function):
 
     @staticmethod
     @first_order_only(WITHOUT_LABELS)
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         scale = grad / _HEADROOM
         grads = (
             None if saved is None else torch.mul(saved, scale, out=_empty(saved, saved.shape, saved.dtype))

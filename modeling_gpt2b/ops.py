@@ -5,6 +5,7 @@ plain and unhooked. A kernel may still decline by returning None. The plain rout
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -64,7 +65,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if autocasts else x.dtype
 
 
-def as_projection(linear: nn.Module) -> Projection | None:
+def as_projection(linear: Any) -> Projection | None:
     """The tensors of a plain linear layer, or None where the module has to be called."""
     if not is_unhooked(linear):
         return None
@@ -146,7 +147,7 @@ def normalize(norm: nn.Module, x: Tensor) -> Tensor:
     return norm(x) if plain is None or (output := cpu_normalize(x, plain)) is None else output
 
 
-def drop(dropout: nn.Module, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
+def drop(dropout: Any, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
     """`residual + scale * dropout(x)`."""
     plain = dropout.training and type(dropout) is nn.Dropout and is_unhooked(dropout) and is_ordinary(x)
     if plain and (dropped := drop_with_grad(x, dropout.p, residual, scale)) is not None:

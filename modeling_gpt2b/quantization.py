@@ -30,7 +30,7 @@ class GPT2BQuantizationConfig(QuantizationConfigMixin):
             )
         if format not in FORMATS:
             raise ValueError(f"The quantization `format` is {format!r}. Choose from {', '.join(FORMATS)}.")
-        self.quant_method, self.format, self.format_version = METHOD, format, format_version  # type: ignore[assignment]
+        self.quant_method, self.format, self.format_version = METHOD, format, format_version
 
 
 def _replacement(module_name: str, shape: torch.Size, format: str) -> tuple[Any, str] | None:

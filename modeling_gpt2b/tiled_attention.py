@@ -92,7 +92,7 @@ class _TiledAttention(torch.autograd.Function):
 
     @staticmethod
     @first_order_only('Load the model with `attn_implementation="eager"`.')
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_sums, *biases = ctx.saved_tensors
         batch, heads, _, head_dim = query.shape
         grads = [query.new_empty(batch, part.shape[2], heads, head_dim).transpose(1, 2) for part in (query, key, value)]

@@ -50,6 +50,8 @@ def render_chat(chat: Chat, tokenizer: PreTrainedTokenizerBase) -> tuple[str, li
         )
         if end < start:
             raise DataError(f"{chat.place}: the answers cannot be told apart under this chat template. Use another.")
+        if not text[start:end].strip():
+            raise DataError(f"{chat.place}: the chat template does not write tool calls. Use one that does.")
         spans.append((start, end + _shared_length(closing, gap)))
         start = end + len(gap)
     return text[: spans[-1][1]], spans

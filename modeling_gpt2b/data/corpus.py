@@ -92,6 +92,6 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
             file.flush()
             os.fsync(file.fileno())
     if not tally.scored_tokens:
-        problem = "has no token to score" if tally.documents or tally.skipped.keys() - {"empty"} else "is empty"
-        raise DataError(f"{source} {problem}: {tally}")
+        is_empty = not (tally.documents or tally.skipped.keys() - {"empty"})
+        raise DataError(f"{source} is empty." if is_empty else f"{source} has no token to score: {tally}")
     (folder / "corpus.json").write_text(json.dumps(vars(tally) | {"fingerprint": digest.hexdigest()}))

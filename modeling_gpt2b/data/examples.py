@@ -133,6 +133,7 @@ def _chat(context: list[Any], rest: Any, row: dict[str, Any], place: Place) -> C
         for index, message in enumerate(messages)
         if index >= len(context)
         and message["role"] == "assistant"
+        and message.get("weight") != 0  # OpenAI's mark for a turn that is not to be learned
         and (message["content"].strip() or message.get("tool_calls"))
     ]
     return Chat(place, messages, answers, _list(row.get("tools"), "tools", place) or None)

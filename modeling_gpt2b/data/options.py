@@ -16,7 +16,9 @@ def option(default: Any, description: str) -> Any:
 
 @dataclass
 class ReadOptions:
-    format: str = option("auto", "Read every file as text, json, csv, tsv or parquet, whatever its extension.")
+    format: str = option(
+        "auto", "Read every file as text, json, csv, tsv, plain-tsv or parquet, whatever its extension."
+    )
     encoding: str = option("utf-8-sig", "Encoding of text, JSON, CSV and TSV files.")
     split_on: str | None = option(None, r"Text that separates documents in a text file, such as '\n\n'.")
     text_column: str | None = option(None, "Column that holds plain text (default: text).")
@@ -26,9 +28,10 @@ class ReadOptions:
     max_documents: int | None = option(None, "Read at most this many documents of a Hub dataset.")
 
     def __post_init__(self) -> None:
-        if self.format not in ("auto", "text", "json", "csv", "tsv", "parquet"):
+        if self.format not in ("auto", "text", "json", "csv", "tsv", "plain-tsv", "parquet"):
             raise DataError(
-                f"Unknown format {self.format!r}. Choose text, json (also for JSON Lines), csv, tsv or parquet."
+                f"Unknown format {self.format!r}. Choose text, json (also for JSON Lines), csv, tsv, "
+                "plain-tsv (where quotes are text) or parquet."
             )
         if self.max_documents is not None and self.max_documents < 1:
             raise DataError(f"max_documents must be at least 1, not {self.max_documents}.")

@@ -54,7 +54,7 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[Example]:
             elif kind == "json":
                 yield from _read_json(blocks, name, columns)
             else:
-                yield from _read_table(blocks, name, columns, "\t,;|" if kind == "tsv" else ",;\t|")
+                yield from _read_table(blocks, name, columns, kind)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
         raise DataError(f"{path} cannot be read as {kind}: {error}") from None
 
@@ -148,7 +148,8 @@ def _json_values(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
         line, start = line + held.count("\n", start, end), end
 
 
-def _read_table(blocks: Iterable[str], name: str, columns: Columns, delimiters: str) -> Iterator[Example]:
+def _read_table(blocks: Iterable[str], name: str, columns: Columns, kind: str) -> Iterator[Example]:
+    delimiters = {"csv": ",;\t|", "tsv": "\t,;|", "plain-tsv": "\t"}[kind]
     csv.field_size_limit(2**31 - 1)  # the default, 128 KiB, is smaller than many documents
     lines = itertools.chain.from_iterable(map(io.StringIO, blocks))
     top = list(itertools.islice(lines, TITLE_ROWS))
@@ -160,6 +161,7 @@ def _read_table(blocks: Iterable[str], name: str, columns: Columns, delimiters: 
         delimiter=delimiter if delimiter in top[header_line - 1] else "\0",  # in a lone column, commas are text
         skipinitialspace=len(header) > 1 and all(name.startswith(" ") for name in header[1:]),
         strict=True,
+        quoting=csv.QUOTE_NONE if kind == "plain-tsv" else csv.QUOTE_MINIMAL,
     )
     place = Place(name, header_line + 1)
     try:
@@ -167,12 +169,17 @@ def _read_table(blocks: Iterable[str], name: str, columns: Columns, delimiters: 
             if any(cell.strip() for cell in cells) and cells != header:
                 if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
                     raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
+                # Many tab-separated files are written without quoting, and then a quote swallows the rows after it.
+                if delimiter == "\t" and len(header) > 1 and any("\n" in cell and "\t" in cell for cell in cells):
+                    raise csv.Error("a quoted cell holds what look like further rows")
                 yield columns.example(dict(zip(header, cells, strict=False)), place)
             place = Place(name, header_line + reader.line_num + 1)
     except csv.Error as error:
         raise DataError(
             f"{place}: malformed row ({error}). Put a cell that holds {delimiter!r}, a quote or a line break in "
             "double quotes, and double the quotes inside it."
+            + " If its quotes are just text, pass --format plain-tsv. JSON Lines can hold anything."
+            * (delimiter == "\t")
         ) from None
 
 

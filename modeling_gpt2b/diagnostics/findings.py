@@ -205,7 +205,7 @@ def _dead_layers(diagnosis: Diagnosis, config: GPT2BConfig) -> Iterator[Finding]
         if layer.silent_units is not None and layer.silent_units >= DEAD_SHARE:
             remedy = "use `hidden_act`='gelu'" if "relu" in config.hidden_act else "check `hidden_act`"
             text = (
-                f"the MLP is dead: no token activates {layer.silent_units:.0%} of its units. Their inputs are zero or "
+                f"the MLP is dead: {layer.silent_units:.0%} of its units fire for no token. Their inputs are zero or "
                 f"far below it, often after too large a step. Lower `learning_rate`, or {remedy}."
             )
             yield _finding("dead_layer", layer.index, "hidden_act", text)

@@ -69,6 +69,8 @@ def evaluate(
                     progress.update(len(losses))
             finally:
                 model.train(was_training)
+    if not math.isfinite(nats):
+        raise FloatingPointError("The model's loss is NaN or infinite. `gpt2b diagnose` finds the layer at fault.")
     return {
         "perplexity": perplexity(nats / tally.scored_tokens),
         "loss": nats / tally.scored_tokens,

@@ -24,7 +24,9 @@ CURVE, RESULTS = "loss_curve.png", "training_results.json"
 def export(trainer: GPT2BTrainer, job: Job, data: PreparedData, build_model: Callable[[], Any]) -> dict[str, Any]:
     args, folder = trainer.args, Path(trainer.args.output_dir)
     results = _results(trainer, data)
-    if not math.isfinite(results.get("eval_loss", 0)) or not trainer.weights_are_finite():
+    # Far worse than guessing, and than the start.
+    hopeless = max(trainer.model.config.vocab_size**2, results.get("eval_perplexity_before", 0))
+    if not results.get("eval_perplexity", 0) < hopeless * 2 or not trainer.weights_are_finite():
         raise FloatingPointError("The run has diverged, so no model is exported. Lower the learning rate.")
     trainer.optimizer.state.clear()  # gathering and merging need the room
 
@@ -38,6 +40,8 @@ def export(trainer: GPT2BTrainer, job: Job, data: PreparedData, build_model: Cal
     with naming_write_errors(folder), staged as staging:
         outputs = {staging: rows} | ({staging / "ema": average_rows} if args.ema else {})
         for target, details in outputs.items():
+            if args.should_save:  # first, so that the card's example uses it
+                trainer.processing_class.save_pretrained(target)
             with trainer.averaged_weights() if details is average_rows else nullcontext():
                 without_adapter(trainer.model).record_training(details)
                 trainer.save_model(str(target / "adapter" if job.lora else target), _internal_call=True)
@@ -58,7 +62,7 @@ def _results(trainer: GPT2BTrainer, data: PreparedData) -> dict[str, Any]:
     latest = [entry for entry in state.log_history if "eval_loss" in entry and entry["step"] == state.global_step]
     if data.held_out is not None and (not latest or args.load_best_model_at_end):
         latest = [trainer.evaluate()]
-    logged = [entry for entry in state.log_history if "loss" in entry]
+    logged = [entry for entry in state.log_history if math.isfinite(entry.get("loss", math.nan))]
     tokens = state.global_step * args.global_batch_size * data.train.tokens / len(data.train)
     results: dict[str, Any] = {"steps": state.global_step, "tokens": round(tokens)}
     if logged:
@@ -104,7 +108,6 @@ def _merge_adapter(trainer: GPT2BTrainer, build_model: Callable[[], Any], folder
     merged.generation_config = trainer.model.generation_config
     merged.record_training(rows)
     merged.save_pretrained(folder)
-    trainer.processing_class.save_pretrained(folder)
 
 
 def _draw_curve(history: list[dict[str, Any]], path: Path) -> None:

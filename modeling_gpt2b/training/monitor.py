@@ -22,7 +22,7 @@ class StepMonitor(TrainerCallback):
         self._loss: Tensor | float = 0.0
         self._tokens, self._seconds = 0, 0.0
         self._step_began = self._saved_at = time.monotonic()
-        self._save_is_due = False
+        self._save_is_due = self._has_failed = False
 
     def begin_step(self) -> None:
         self._loss, self._step_began = 0.0, time.monotonic()
@@ -38,7 +38,7 @@ class StepMonitor(TrainerCallback):
         if math.isfinite(loss + norm):
             self.failures = 0
         elif not (math.isfinite(loss) and args.mixed_precision == "fp16"):  # loss scaling overflows by design
-            self.failures += 1
+            self.failures, self._has_failed = self.failures + 1, True
             if self.failures >= args.max_nonfinite_steps:
                 raise FloatingPointError(
                     f"The loss or its gradient was NaN or infinite for {self.failures} steps in a row, up to step "
@@ -61,5 +61,8 @@ class StepMonitor(TrainerCallback):
     def measurements(self, args: GPT2BTrainingArguments) -> dict[str, float]:
         """Since the last call. Evaluation and saving do not count as time spent."""
         rate = self._tokens * args.data_parallel_size / max(self._seconds, 1e-9)
-        self._tokens, self._seconds = 0, 0.0
-        return {"tokens_per_second": round(rate, 1), "peak_memory_gib": round(peak_memory(args.device) / GIB, 2)}
+        # `Trainer` logs a non-finite loss as the mean so far, which can be a perfect 0.
+        failure = {"loss": math.nan, "perplexity": math.nan} if self._has_failed else {}
+        self._tokens, self._seconds, self._has_failed = 0, 0.0, False
+        peak = round(peak_memory(args.device) / GIB, 2)
+        return {"tokens_per_second": round(rate, 1), "peak_memory_gib": peak, **failure}

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig
 
 from ..configuration_gpt2b import GPT2BConfig
-from ..pretrained import model_name
+from ..pretrained import has_file, model_name
 from .arguments import fastest_precision
 from .evaluation import DEFAULT_CONTEXT, check_length
 from .memory import GIB, Setting, inference_memory, parameters_by_part, training_memory
@@ -15,6 +15,8 @@ BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # on each device at once
 
 
 def stored_config(name: str, overrides: dict[str, Any]) -> GPT2BConfig:
+    if has_file(model_name(name), "adapter_config.json") and not has_file(model_name(name), "config.json"):
+        raise ValueError(f"{name} holds an adapter. Give the merged model, which PEFT's merge_and_unload() makes.")
     config = AutoConfig.from_pretrained(model_name(name), trust_remote_code=False)
     if config.model_type != GPT2BConfig.model_type:
         raise ValueError(f"{name} is a {config.model_type} model. Convert it first: gpt2b convert {name} FOLDER")

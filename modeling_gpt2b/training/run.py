@@ -2,14 +2,18 @@
 
 import copy
 import dataclasses
+import hashlib
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from transformers import PreTrainedTokenizerBase, set_seed
 from transformers.trainer_utils import HubStrategy, IntervalStrategy
 
@@ -34,6 +38,20 @@ EVALUATION_SHARE = 0.05  # of the tokens trained on: what one evaluation of a sp
 def train(job: Job, args: GPT2BTrainingArguments, given: Collection[str] = ()) -> dict[str, Any]:
     """Run `job`, or resume it, and return its results. The arguments named in `given` are never adjusted."""
     _check_folder(job, args)
+    with _only_run_in(args.output_dir) if args.process_index == 0 else nullcontext():
+        return _resume_or_replace(job, args, given)
+
+
+def _only_run_in(folder: str) -> AbstractContextManager[object]:
+    """A second run would resume from the first one's checkpoints while that removes them. A killed run holds no lock."""
+    name = hashlib.sha256(os.fsencode(Path(folder).resolve())).hexdigest()[:16]
+    try:
+        return FileLock(Path(tempfile.gettempdir(), f"gpt2b-{name}.lock")).acquire(blocking=False)
+    except Timeout:
+        raise FileExistsError(f"Another run is writing to {folder}. Stop it, or name another --output-dir.") from None
+
+
+def _resume_or_replace(job: Job, args: GPT2BTrainingArguments, given: Collection[str]) -> dict[str, Any]:
     try:
         return _train(job, copy.copy(args), given)
     except checkpoints.OtherRunError:
@@ -99,6 +117,11 @@ def _train(job: Job, args: GPT2BTrainingArguments, given: Collection[str]) -> di
 
 def _check_folder(job: Job, args: GPT2BTrainingArguments) -> None:
     folder = Path(args.output_dir)
+    for name in filter(None, (job.model, job.tokenizer)):
+        if Path(name).expanduser().exists() and Path(name).expanduser().resolve().is_relative_to(folder.resolve()):
+            raise ValueError(
+                f"{name} is in the output folder, where this run would replace it. Name another --output-dir."
+            )
     if not checkpoints.list_checkpoints(folder):  # the trainer checks whose those are
         check_output_folder(folder, job.overwrite)
     for name in job.data + (job.eval_data or []):
@@ -114,6 +137,10 @@ def _config_and_tokenizer(job: Job, sources: list[Source]) -> tuple[GPT2BConfig,
     )
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{job.model} is quantized. Train the model that it was made from, then quantize the result.")
+    if job.model and job.overrides and _shapes(config) != _shapes(stored_config(job.model, {})):
+        raise ValueError(
+            f"--set changes the shapes of {job.model}'s weights. Use --preset, or `gpt2b convert`'s surgery."
+        )
     if job.train_tokenizer is not None:
         tokenizer = train_tokenizer(sources, job.train_tokenizer)
     else:
@@ -126,6 +153,11 @@ def _config_and_tokenizer(job: Job, sources: list[Source]) -> tuple[GPT2BConfig,
         tokenizer.model_max_length = config.max_position_embeddings
     check_vocabulary(tokenizer, config.vocab_size)
     return config, tokenizer
+
+
+def _shapes(config: GPT2BConfig) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return {name: weight.shape for name, weight in GPT2BForCausalLM(config).named_parameters()}
 
 
 def _size_the_run(job: Job, args: GPT2BTrainingArguments, given: Collection[str], data: PreparedData) -> int:

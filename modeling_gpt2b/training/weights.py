@@ -60,7 +60,7 @@ def add_lora(model: Any, rank: int) -> Any:
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError:
-        raise ImportError("LoRA needs PEFT: pip install 'gpt2b[lora]'") from None
+        raise ImportError("LoRA needs PEFT: pip install peft") from None
     return get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, task_type="CAUSAL_LM"))
 
 

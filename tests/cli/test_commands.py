@@ -7,10 +7,10 @@ import sys
 
 import pytest
 from checkpoints import CHAT_TEMPLATE, loaded, our_model, saved, small_tokenizer, stock_model
-from modeling_gpt2b.conversion import TARGETS
 
 from gpt2b_cli import main
 from gpt2b_cli.options import parse_settings
+from modeling_gpt2b.conversion import TARGETS
 from modeling_gpt2b.text import Conversation
 
 

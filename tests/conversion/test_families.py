@@ -17,10 +17,10 @@ from checkpoints import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from modeling_gpt2b.conversion import convert
-from modeling_gpt2b.conversion.families import FAMILIES
 
 from modeling_gpt2b import GPT2BForCausalLM
+from modeling_gpt2b.conversion import convert
+from modeling_gpt2b.conversion.families import FAMILIES
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 500.0}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}

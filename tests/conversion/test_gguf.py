@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import CHAT_TEMPLATE, IDS, LLAMA_LIKE, TEXT, our_model, saved, small_tokenizer, stock_model
-from modeling_gpt2b.conversion import convert
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import GenerationConfig, LlamaTokenizer, Qwen2Tokenizer
+
+from modeling_gpt2b.conversion import convert
 
 gguf = pytest.importorskip("gguf")
 HARD_TEXT = TEXT + "It's  42:   DON'T\t\tthe1234567 naïve 日本語 🙂<|im_end|>"

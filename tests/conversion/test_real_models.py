@@ -3,9 +3,9 @@
 import pytest
 import torch
 from checkpoints import assert_same_tensors, loaded, saved, stored
-from modeling_gpt2b.conversion import convert
 from transformers import AutoTokenizer
 
+from modeling_gpt2b.conversion import convert
 from modeling_gpt2b.text import Conversation, generate_text
 
 pytestmark = pytest.mark.slow

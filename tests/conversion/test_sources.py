@@ -20,12 +20,12 @@ from checkpoints import (
     stock_model,
     stored,
 )
-from modeling_gpt2b.conversion import convert, writing
-from modeling_gpt2b.conversion.families import FAMILIES
 from safetensors.torch import save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 from modeling_gpt2b import GPT2BForSequenceClassification
+from modeling_gpt2b.conversion import convert, writing
+from modeling_gpt2b.conversion.families import FAMILIES
 
 
 @pytest.fixture

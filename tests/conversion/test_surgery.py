@@ -12,8 +12,9 @@ from checkpoints import (
     small_tokenizer,
     stock_model,
 )
-from modeling_gpt2b.conversion import convert, extend_context, pool_key_value_heads, upcycle_to_experts
 from transformers import AutoTokenizer
+
+from modeling_gpt2b.conversion import convert, extend_context, pool_key_value_heads, upcycle_to_experts
 
 
 def test_learned_positions_are_interpolated():

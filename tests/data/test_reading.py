@@ -147,3 +147,22 @@ def test_rows_do_not_depend_on_where_blocks_end(tmp_path_factory, documents, ind
     assert "".join(part.text + "|" * part.closes for part in parts).replace("\n", "") == "".join(
         document.replace("\n", "") + "|" for document in documents
     )
+
+
+def test_a_quote_in_an_unquoted_tsv_swallows_no_rows(tmp_path):
+    path = write(tmp_path, "a.tsv", 'id\ttext\n1\t"Open\n2\tthird\n3\tsize 5"\n')
+    with pytest.raises(DataError, match=r"line 2.*plain-tsv"):
+        texts(path)
+    assert texts(path, format="plain-tsv") == ['"Open', "third", 'size 5"']
+
+
+def test_a_turn_of_weight_zero_is_not_an_answer(tmp_path):
+    turns = [{"role": "assistant", "content": "a", "weight": weight} for weight in (0, 1)]
+    assert read(write(tmp_path, "a.jsonl", json.dumps({"messages": turns})))[0].answers == [1]
+
+
+def test_a_tool_call_that_the_template_drops_is_refused(tmp_path, bpe, prepare):
+    bpe.chat_template = "{% for message in messages %}<{{ message.role }}>{{ message.content }}</>{% endfor %}"
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}]
+    with pytest.raises(DataError, match="tool calls"):
+        prepare(write(tmp_path, "a.jsonl", json.dumps({"messages": turns})))

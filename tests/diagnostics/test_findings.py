@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 from helpers import VARIANTS, random_ids, tiny_config
-from modeling_gpt2b.conversion import convert
 
 from modeling_gpt2b import GPT2BConfig, GPT2BForCausalLM
+from modeling_gpt2b.conversion import convert
 from modeling_gpt2b.diagnostics import diagnose, diagnose_each
 from modeling_gpt2b.initialization import METHODS
 from modeling_gpt2b.pretrained import load_model, load_tokenizer

@@ -10,11 +10,11 @@ import pytest
 import torch
 from checkpoints import IDS, assert_same_logits, contents, loaded, our_model, saved, small_tokenizer, untrained_model
 from huggingface_hub import HfApi, ModelCard
-from modeling_gpt2b.hub_card import push
 from stand_in_hub import TOKEN
 from transformers import Trainer, TrainingArguments
 
 from gpt2b_cli import main
+from modeling_gpt2b.hub_card import push
 from modeling_gpt2b.saving import AUTO_MAP, code_files
 
 pytestmark = pytest.mark.usefixtures("hub")

@@ -23,10 +23,10 @@ from huggingface_hub import ModelCard
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from modeling_gpt2b.conversion import convert
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
 import modeling_gpt2b
+from modeling_gpt2b.conversion import convert
 from modeling_gpt2b.folders import staged_folder
 from modeling_gpt2b.model_card import model_card
 

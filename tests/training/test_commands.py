@@ -11,6 +11,7 @@ from stand_in_hub import TOKEN, hub  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpt2b_cli import main
+from gpt2b_cli.train import parse_flags
 from modeling_gpt2b import GPT2BConfig
 from modeling_gpt2b.data.tokenizer import PLAIN_CHAT_TEMPLATE
 from modeling_gpt2b.training import memory, run
@@ -163,3 +164,42 @@ def test_help_all_lists_transformers_flags_and_ours(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help-all"])
     assert {"--adam-epsilon", "--ema-decay", "--lora-rank"} <= set(capsys.readouterr().out.replace(",", " ").split())
+
+
+def test_flags_imply_their_switch_and_override_their_alternatives(tmp_path):
+    (tmp_path / "run.yaml").write_text("max_steps: 2")
+    values = parse_flags([str(tmp_path / "run.yaml"), "--train-tokens", "5k", "--lora-rank", "4", "--ema-decay", "0.9"])
+    assert values["lora"] and values["ema"] and "max_steps" not in values
+
+
+def test_a_trained_folder_its_card_and_what_is_refused_of_it(tmp_path, command, gpt2b, story):
+    gpt2b(command(tmp_path / "a"))
+    assert "AutoTokenizer" in (tmp_path / "a" / "README.md").read_text()
+    assert "--set" in gpt2b(command(tmp_path / "b", "--set", "intermediate_size=8", model=tmp_path / "a"), fails=True)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "a")
+    model.model.norm.weight.data[0] = float("nan")
+    model.save_pretrained(tmp_path / "a")
+    assert "diagnose" in gpt2b(["evaluate", tmp_path / "a", "--data", story], fails=True)
+
+
+def test_a_diverged_step_is_not_logged_as_a_perfect_one(tmp_path, command, gpt2b):
+    messages = gpt2b(command(tmp_path, "--learning-rate", 1e9, "--max-steps", 14), fails=True)
+    assert "'loss': 'nan'" in messages and "'loss': '0'" not in messages
+
+
+def test_a_run_never_replaces_the_model_that_it_starts_from(tmp_path, command, gpt2b):
+    gpt2b(command(tmp_path))
+    for model in (tmp_path, tmp_path / "checkpoint-6"):
+        assert "another --output-dir" in gpt2b(command(tmp_path, "--overwrite", model=model), fails=True)
+    assert (tmp_path / "checkpoint-6" / "model.safetensors").exists()
+
+
+def test_a_run_that_blows_up_to_a_finite_loss_exports_nothing(tmp_path, command, gpt2b):
+    assert "diverged" in gpt2b(command(tmp_path, "--learning-rate", 5, "--warmup-steps", 0), fails=True)
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path, command, gpt2b):
+    with run._only_run_in(tmp_path):
+        assert "Another run" in gpt2b(command(tmp_path), fails=True)
+    assert gpt2b(command(tmp_path))["steps"] == 6

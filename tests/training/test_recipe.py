@@ -163,7 +163,9 @@ def test_no_file_holds_the_hub_token(tmp_path):
 
 def test_a_classifier_trains_and_reports_its_metrics(tmp_path):
     rows = [{"input_ids": row["input_ids"], "labels": number % 2} for number, row in enumerate(ROWS)]
-    trainer = trainer_for(tmp_path, tiny_model(GPT2BForSequenceClassification), rows, max_steps=20, learning_rate=3e-3)
+    trainer = trainer_for(
+        tmp_path, tiny_model(GPT2BForSequenceClassification, pad_token_id=0), rows, max_steps=20, learning_rate=3e-3
+    )
     trainer.compute_metrics = lambda result: {"accuracy": (result.predictions.argmax(1) == result.label_ids).mean()}
     trainer.train()
     assert trainer.evaluate(rows)["eval_accuracy"] == 1
