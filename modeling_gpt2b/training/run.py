@@ -43,7 +43,7 @@ def train(job: Job, args: GPT2BTrainingArguments, given: Collection[str] = ()) -
 
 
 def _only_run_in(folder: str) -> AbstractContextManager[object]:
-    """A second run would resume from the first one's checkpoints while that removes them. A killed run holds no lock."""
+    """A second run would resume from checkpoints that the first is removing. A killed run holds no lock."""
     name = hashlib.sha256(os.fsencode(Path(folder).resolve())).hexdigest()[:16]
     try:
         return FileLock(Path(tempfile.gettempdir(), f"gpt2b-{name}.lock")).acquire(blocking=False)
