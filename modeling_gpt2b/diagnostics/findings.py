@@ -11,6 +11,7 @@ from .results import Diagnosis, Finding, ModuleStatistics, Summary, WeightStatis
 OUT_OF_LINE = 10  # times a layer's peers
 WITH_DEPTH = 100  # times, from the first layer to the last
 LARGEST_GRADIENT = 100
+ROUNDING = 1e-6  # the deviation that float32 sums can find in equal values, as a share of them
 DEAD_SHARE = 0.99  # trained ReLU layers are sparse, and a short batch leaves most of their units silent
 COLLAPSED_ROUTER = 0.9  # of the way from an even load to the same experts for every token
 FEWEST_TOKENS = 32  # fewer say nothing about a router, a unit or an entropy
@@ -21,7 +22,8 @@ UNTRAINED_EXCESS_LOSS, TRAINED_LOSS_RATIO = 2.0, 1.5  # a trained model may be s
 def find_faults(diagnosis: Diagnosis, config: GPT2BConfig) -> list[Finding]:
     if broken := list(_broken_weights(diagnosis)) or list(_broken_output(diagnosis)):
         return broken  # every figure after a NaN is its consequence
-    findings = [*_weights_out_of_line(diagnosis), *_jumps(diagnosis, config), *_cut_gradient(diagnosis)]
+    findings = [*_blank_weights(diagnosis), *_weights_out_of_line(diagnosis)]
+    findings += [*_jumps(diagnosis, config), *_cut_gradient(diagnosis)]
     if not findings:  # or one layer would pass for a trend
         findings += _trends(diagnosis, config)
     findings += _large_gradient(diagnosis)
@@ -70,20 +72,42 @@ def _broken_output(diagnosis: Diagnosis) -> Iterator[Finding]:
         yield _finding("non_finite_output", first.layer, "dtype", text)
 
 
+def _is_blank(weight: WeightStatistics) -> bool:
+    """A matrix of one value, or a norm of zeros. Biases and adapters start as zeros."""
+    if weight.expected_std is None:
+        return weight.name.endswith("norm.weight") and not weight.values.largest
+    return weight.values.std <= ROUNDING * weight.values.largest
+
+
+def _blank_weights(diagnosis: Diagnosis) -> Iterator[Finding]:
+    if blank := [weight for weight in diagnosis.weights.values() if _is_blank(weight)]:
+        first, more = blank[0], len(blank) - 1
+        state = f"is {first.values.mean:.3g} everywhere" if first.values.largest else "is all zeros"
+        others = f" Others that are blank: {more}, the last being {blank[-1].name}." if more else ""
+        text = (
+            f"{first.name} {state}, so its output tells no tokens apart.{others} Unless that is meant, as in a layer "
+            "added to change nothing at first, it was never initialized or the file is damaged: check its source."
+        )
+        yield _finding("blank_weight", first.layer, None, text)
+
+
 def _weights_out_of_line(diagnosis: Diagnosis) -> Iterator[Finding]:
     """Training moves all layers away from the scheme, so each matrix is held against the same one in other layers."""
+    matrices = [
+        (weight, weight.layer, weight.ratio)
+        for weight in diagnosis.weights.values()
+        if weight.layer is not None and weight.ratio and not _is_blank(weight)
+    ]
     by_role: dict[str, dict[int, float]] = defaultdict(dict)
-    for weight in diagnosis.weights.values():
-        if weight.layer is not None and weight.ratio:  # zeros are a way to add a layer that changes nothing
-            by_role[weight.role][weight.layer] = weight.ratio
+    for weight, layer, scale in matrices:
+        by_role[weight.role][layer] = scale
     odd: dict[int, list[tuple[float, WeightStatistics]]] = defaultdict(list)
-    for weight in diagnosis.weights.values():
-        if weight.layer is not None and weight.ratio:
-            peers = [value for layer, value in by_role[weight.role].items() if layer != weight.layer] or [1.0]
-            # Of two middle values, the one nearer the scheme: the other may be the faulty layer's.
-            usual = min(statistics.median_low(peers), statistics.median_high(peers), key=distance)
-            if distance(weight.ratio / usual) > OUT_OF_LINE and distance(weight.ratio) > distance(usual):
-                odd[weight.layer].append((weight.ratio / usual, weight))
+    for weight, layer, scale in matrices:
+        peers = [value for other, value in by_role[weight.role].items() if other != layer] or [1.0]
+        # Of two middle values, the one nearer the scheme: the other may be the faulty layer's.
+        usual = min(statistics.median_low(peers), statistics.median_high(peers), key=distance)
+        if distance(scale / usual) > OUT_OF_LINE and distance(scale) > distance(usual):
+            odd[layer].append((scale / usual, weight))
     for layer, weights in odd.items():
         factor, worst = max(weights, key=lambda pair: distance(pair[0]))
         others = f", and {len(weights) - 1} more of its matrices are out of line too" if len(weights) > 1 else ""

@@ -10,7 +10,7 @@ from helpers import VARIANTS, random_ids, tiny_config
 
 from modeling_gpt2b import GPT2BConfig, GPT2BForCausalLM
 from modeling_gpt2b.conversion import convert
-from modeling_gpt2b.diagnostics import diagnose, diagnose_each
+from modeling_gpt2b.diagnostics import diagnose, diagnose_each, render_report
 from modeling_gpt2b.initialization import METHODS
 from modeling_gpt2b.pretrained import load_model, load_tokenizer
 
@@ -53,6 +53,33 @@ def test_scaled_weights(layer, part, factor):
     for weight in model.model.layers[layer].get_submodule(part).parameters():
         weight *= factor
     assert_located(model, "weight_scale", layer, part)
+
+
+@pytest.mark.parametrize("variant", ["default", "llama", "relative", "mixtral"])
+def test_each_weight_that_is_all_zeros(variant):
+    model = fresh(num_hidden_layers=2, **VARIANTS[variant])
+    for name, weight in model.named_parameters():
+        if not name.endswith("bias"):
+            kept = weight.clone()
+            weight.zero_()
+            first = diagnose(model, IDS).findings[0]
+            assert first.kind == "blank_weight" and f"{name} is all zeros" in first.message
+            weight.copy_(kept)
+
+
+def test_a_matrix_of_one_value():
+    model = fresh()
+    model.model.layers[2].self_attn.k_proj.weight.fill_(0.01)
+    assert_located(model, "blank_weight", 2, "k_proj.weight is 0.01 everywhere")
+    assert len(diagnose(model, IDS).findings) == 1
+
+
+def test_a_model_of_zeros_gets_a_report():
+    model = fresh()
+    for weight in model.parameters():
+        weight.zero_()
+    page = render_report(diagnose(model, IDS))
+    assert "model.embed_tokens.weight is all zeros" in page and "the last being model.norm.weight" in page
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3])
