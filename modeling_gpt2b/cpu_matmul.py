@@ -6,7 +6,7 @@ Operands are copied, a block at a time, into panels: [count / PANEL, depth, PANE
 from typing import Any
 
 from .cpu_runtime import helper, kernel, share
-from .cpu_vectors import FLOATS, I32, I64, LANES, REGISTERS, call, load, read, repeat, scratch, splat, store
+from .cpu_vectors import FLOATS, I32, I64, LANES, REGISTERS, call, load, read, repeat, scratch, splat, store, write
 
 try:
     from llvmlite import ir
@@ -46,8 +46,7 @@ def _tile(typing: Any, out: Any, left: Any, right: Any, depth: Any, adds: Any) -
                 other = read(builder, at(right, loop.index, right_step, column), FLOATS)
                 builder.store(call(builder, "llvm.fma", FLOATS, factor, other, builder.load(slot)), slot)
         for (row, column), slot in sums.items():
-            address = builder.bitcast(at(out, I64(row), out_row, column), FLOATS.as_pointer())
-            builder.store(builder.load(slot), address, align=4)
+            write(builder, builder.load(slot), at(out, I64(row), out_row, column))
 
     return types.none(out, left, right, types.int64, types.boolean), emit
 

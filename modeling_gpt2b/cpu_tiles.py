@@ -5,7 +5,23 @@ Python unrolls them while Numba compiles, so one definition serves every vector 
 
 from typing import Any, NamedTuple
 
-from .cpu_vectors import ARM, FEATURES, FLOATS, I8, I16, I32, I64, LANES, REGISTERS, call, constant, read, repeat, widen
+from .cpu_vectors import (
+    ARM,
+    FEATURES,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    I64,
+    LANES,
+    REGISTERS,
+    call,
+    constant,
+    read,
+    repeat,
+    widen,
+    write,
+)
 
 try:
     from llvmlite import ir
@@ -59,10 +75,6 @@ def _prefetch(builder: Any, address: Any, locality: int = 3, writes: int = 0) ->
         I32(locality),
         I32(1),
     )
-
-
-def _write(builder: Any, value: Any, address: Any) -> None:
-    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=4)
 
 
 def _lanes(builder: Any, first: Any, second: Any, lanes: range) -> Any:
@@ -151,7 +163,7 @@ def dense_tile(typing: Any, tile: Any, x: Any, weight: Any, sizes: Any, walk: An
             for row in range(len(batch) * sharing):
                 lane = row // sharing * sharing * shape.outputs + row % sharing
                 part = _lanes(builder, totals, totals, range(lane, lane + sharing * shape.outputs, sharing))
-                _write(builder, part, _at(builder, values[5], (first * sharing + row) * STRIP))
+                write(builder, part, _at(builder, values[5], (first * sharing + row) * STRIP))
 
     return types.none(tile, x, weight, types.UniTuple(types.int64, 3), types.UniTuple(types.int64, 2), sums), emit
 
@@ -183,7 +195,7 @@ def panel_tile(typing: Any, tile: Any, x: Any, weight: Any, sizes: Any, ahead: A
         for output, slots in enumerate(totals):
             for row, slot in zip(rows, slots, strict=True):
                 target = _at(builder, sums, output * shape.rows + row)
-                _write(builder, builder.fadd(builder.load(slot), read(builder, target, FLOATS)), target)
+                write(builder, builder.fadd(builder.load(slot), read(builder, target, FLOATS)), target)
 
     return types.none(tile, x, weight, types.UniTuple(types.int64, 3), ahead, sums), emit
 
@@ -267,7 +279,7 @@ def integer_tile(typing: Any, tile: Any, x: Any, weight: Any, scales: Any, outpu
                     builder.store(call(builder, "llvm.fma", FLOATS, scaled, x_step, builder.load(slot)), slot)
         for row in range(shape.rows):
             for column, slot in zip(columns, totals[row], strict=True):
-                _write(builder, builder.load(slot), _at(builder, sums, row * STRIP + column))
+                write(builder, builder.load(slot), _at(builder, sums, row * STRIP + column))
 
     return types.none(tile, x, weight, scales, types.int64, types.int64, sums), emit
 
@@ -289,8 +301,8 @@ def write_group(typing: Any, target: Any, values: Any, bits: Any) -> Any:
         codes = builder.bitcast(builder.fadd(scaled, constant(floats, 1.5 * 2**23)), words)
         codes = builder.sub(codes, constant(words, 0x4B400000))
         offset = builder.shl(call(builder, "llvm.vector.reduce.add", I32, codes), builder.sub(bits, I32(1)))
-        _write(builder, builder.trunc(codes, ir.VectorType(I8, 32)), target)
-        _write(builder, scale, _at(builder, target, 8))
-        _write(builder, builder.neg(offset), _at(builder, target, 9))
+        write(builder, builder.trunc(codes, ir.VectorType(I8, 32)), target)
+        write(builder, scale, _at(builder, target, 8))
+        write(builder, builder.neg(offset), _at(builder, target, 9))
 
     return types.none(target, values, types.int32), emit

@@ -92,6 +92,11 @@ def read(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=1)
 
 
+def write(builder: Any, value: Any, address: Any) -> None:
+    """Emit an unaligned store."""
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+
+
 def _like(value: Any, element: Any) -> Any:
     return ir.VectorType(element, value.type.count) if isinstance(value.type, ir.VectorType) else element
 
@@ -161,7 +166,7 @@ def store(typing: Any, pointer: Any, value: Any, count: Any) -> Any:
         stored = narrow(builder, values[1], pointer.stored)
         with builder.if_else(builder.icmp_signed(">=", values[2], I32(LANES)), likely=True) as (whole, part):
             with whole:
-                builder.store(stored, builder.bitcast(values[0], stored.type.as_pointer()), align=1)
+                write(builder, stored, values[0])
             with part:
                 mask = _first_lanes(builder, values[2])
                 call(builder, "llvm.masked.store", ir.VoidType(), stored, values[0], I32(1), mask)
@@ -238,7 +243,6 @@ def _exp(builder: Any, x: Any) -> Any:
 splat = _lanewise(vector, lambda builder, x: x)
 exp = _lanewise(vector, _exp)
 magnitude = _lanewise(vector, lambda builder, x: call(builder, "llvm.fabs", FLOATS, x))
-with_sign = _lanewise(vector, lambda builder, x, y: call(builder, "llvm.copysign", FLOATS, x, y))
 # A NaN in the first argument is kept.
 maximum = _lanewise(vector, lambda builder, x, y: builder.select(builder.fcmp_ordered(">", y, x), y, x))
 # `where_positive(x, y)` is y where x is positive or NaN, and 0 elsewhere.

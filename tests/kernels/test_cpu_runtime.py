@@ -13,7 +13,7 @@ from modeling_gpt2b import cpu_runtime
 from modeling_gpt2b.cpu_runtime import kernel, share
 from modeling_gpt2b.cpu_vectors import FEATURES, LANES, exp, load, store
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
 SCRIPT = """
@@ -147,5 +147,5 @@ print(tiny_model().generate(random_ids(1, 20), max_new_tokens=9).tolist())
 def test_narrower_cpus(features):
     if not {flag[1:] for flag in features.split(",")} <= FEATURES:
         pytest.skip("this CPU cannot stand in for that one")
-    tests = ("test_cpu_linear.py", "test_cpu_decoding.py")
+    tests = ("kernels/test_cpu_linear.py", "kernels/test_cpu_decoding.py")
     assert "passed" in python("-m", "pytest", "-qx", *tests, NUMBA_CPU_NAME="x86-64-v2", NUMBA_CPU_FEATURES=features)
