@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 from .alarms import Alarm
 from .callback import DiagnosticsCallback
 from .examination import diagnose
-from .plots import plot_attention, plot_depth, plot_expert_load, plot_histograms, plot_study
+from .plots import plot_attention, plot_depth, plot_expert_load, plot_histograms
 from .report import render_report, write_report
 from .results import Diagnosis, Finding
+from .study_plot import plot_study
 from .study_results import Study
 from .subjects import diagnose_each
 

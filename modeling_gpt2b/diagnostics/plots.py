@@ -1,10 +1,8 @@
-"""The pictures. Each function returns a matplotlib figure, and none touches pyplot or its global state."""
+"""The pictures of a diagnosis. Each function returns a matplotlib figure."""
 
-import io
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, ticker
@@ -12,28 +10,16 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize, PowerNorm
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
+from .figures import grid, line_style, literal
 from .results import Diagnosis, LayerStatistics, ModuleStatistics
-from .study_results import Study
 
 Diagnoses = Diagnosis | Mapping[str, Diagnosis]
 Measure = Callable[[Diagnosis, LayerStatistics], float | None]
 
 ATTENTION_COLORS = "Blues"
 ATTENTION_SCALE = PowerNorm(0.5, 0, 1)  # the root, or all but the strongest key would be white
-_PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's
-_PANEL_WIDTH, _PANEL_HEIGHT = 3.7, 2.7
 _LONGEST_TOKEN = 12
-
-
-class Picture(Figure):
-    """A figure that a notebook shows without pyplot having been used."""
-
-    def _repr_png_(self) -> bytes:
-        buffer = io.BytesIO()
-        self.savefig(buffer, format="png", dpi=110)
-        return buffer.getvalue()
 
 
 def _of_module(role: str, read: Callable[[ModuleStatistics], float | None]) -> Measure:
@@ -118,7 +104,7 @@ def plot_histograms(diagnosis: Diagnosis) -> Figure:
             edges = np.linspace(histogram.low, histogram.high, len(counts) + 1)
             color = "black" if layer is None else colors.to_rgba(np.array(layer))
             axis.stairs(counts / counts.sum(), edges, color=color, linewidth=0.8)
-        axis.set_title(as_text(role), fontsize=9)
+        axis.set_title(literal(role), fontsize=9)
         axis.set(yscale="log", ylim=(1e-6, 1.5), yticks=[1e-6, 1e-4, 1e-2, 1])
         axis.minorticks_off()
         axis.tick_params(labelsize=7)
@@ -137,7 +123,7 @@ def plot_attention(diagnosis: Diagnosis, layer: int, heads: Iterable[int] | None
     if not heads or set(heads) - set(range(len(attention.maps))):
         raise ValueError(f"`heads` is {heads}, but the heads are 0 to {len(attention.maps) - 1}.")
     figure, axes = grid(len(heads), columns=4, square=True)
-    labels = [as_text(token_label(token)) for token in diagnosis.tokens]
+    labels = [literal(token_label(token)) for token in diagnosis.tokens]
     for axis, head in zip(axes, heads, strict=True):
         image = axis.imshow(attention.maps[head], cmap=ATTENTION_COLORS, norm=ATTENTION_SCALE)
         axis.set_xticks(range(len(labels)), labels, rotation=90, fontsize=7)
@@ -162,27 +148,6 @@ def plot_expert_load(diagnosis: Diagnosis) -> Figure:
     return figure
 
 
-def plot_study(study: Study, by: str = "step", axis: Axes | None = None) -> Figure:
-    """Held-out loss by "step", by "length" or by a varied field: the seeds' mean, and one standard deviation."""
-    curves = study.curves(by)
-    if axis is None:
-        _, (axis,) = grid(1, scale=1.8)
-    points = list(dict.fromkeys(point for curve in curves.values() for point in curve))
-    if all(isinstance(point, int | float) for point in points):
-        points.sort()
-    # Lengths, widths and rates come in multiples, and some values are words, so only steps get a true scale.
-    places = {point: point if by == "step" else place for place, point in enumerate(points)}
-    for number, curve in enumerate(curves.values()):
-        means, deviations = np.array([(spread.mean, spread.deviation) for spread in curve.values()]).T
-        axis.errorbar([places[point] for point in curve], means, deviations, capsize=2, **line_style(number))
-    if by != "step" or len(points) <= 8:
-        axis.set_xticks(list(places.values()), [as_text(str(point)) for point in points])
-    axis.set(xlabel={"step": "Step", "length": "Tokens in a window"}.get(by, as_text(by)), ylabel="Held-out loss")
-    if len(curves) > 1:
-        axis.legend(*_legend(list(curves)), frameon=False, fontsize=8)
-    return axis.figure  # type: ignore[return-value]
-
-
 def by_name(diagnoses: Diagnoses) -> dict[str, Diagnosis]:
     if not diagnoses:
         raise ValueError("There is nothing to show. Give a diagnosis, or a dict of them by name.")
@@ -193,37 +158,3 @@ def token_label(token: str) -> str:
     """Short, and with what cannot be seen spelled out."""
     text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in token.strip(" ")) or "␣"
     return text if len(text) <= _LONGEST_TOKEN else text[: _LONGEST_TOKEN - 1] + "…"
-
-
-def as_text(text: str) -> str:
-    """matplotlib reads what lies between two dollar signs as a formula."""
-    return text.replace("$", r"\$")
-
-
-def line_style(number: int) -> dict[str, Any]:
-    turn, place = divmod(number, len(_PALETTE))
-    return {"color": _PALETTE[place], "linestyle": ("-", "--", ":", "-.")[turn % 4], "marker": "o", "markersize": 3}
-
-
-def grid(
-    count: int, columns: int = 1, scale: float = 1.0, square: bool = False, legend: Sequence[str] = ()
-) -> tuple[Figure, list[Axes]]:
-    """A figure of `count` panels. `legend` names the lines, in the order of `line_style`."""
-    columns = max(min(columns, count), 1)
-    rows, legend_rows = max(math.ceil(count / columns), 1), math.ceil(len(legend) / columns) if any(legend) else 0
-    width, height = (3.2, 3.2) if square else (_PANEL_WIDTH * scale, _PANEL_HEIGHT * scale)
-    figure = Picture(figsize=(width * columns, height * rows + 0.25 * legend_rows), layout="constrained")
-    axes = [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
-    for axis in axes:
-        axis.spines[["top", "right"]].set_visible(False)
-        axis.grid(alpha=0.25)
-    if legend_rows:
-        figure.legend(*_legend(legend), loc="outside upper center", ncols=columns, frameon=False)
-    return figure, axes
-
-
-def _legend(names: Sequence[str]) -> tuple[list[Line2D], list[str]]:
-    # The space keeps a name that starts with an underscore, which matplotlib would leave out.
-    return [Line2D([], [], **line_style(number)) for number in range(len(names))], [
-        f" {as_text(name)}" for name in names
-    ]
