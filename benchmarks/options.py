@@ -16,7 +16,6 @@ from training import apart
 
 from modeling_gpt2b import GPT2BConfig, GPT2BForCausalLM, GPT2BModel, backends
 from modeling_gpt2b.backends import eager_attention, sdpa_attention
-from modeling_gpt2b.layout import read_layout
 
 # A sixth of `124m`: its width, with the blocks and the head in the same proportion.
 SHAPE = {"num_hidden_layers": 2, "vocab_size": 8376}
@@ -81,7 +80,7 @@ def attention_costs(fields: dict[str, Any], length: int, rounds: int, tiled: boo
     layer = model.layers[0].self_attn
 
     def mask_for(hidden: torch.Tensor) -> Any:
-        (mask,) = model._masks(hidden, read_layout(hidden, None, None, None, True), {}, None).values()
+        (mask,) = model._lay_out(hidden, None, None, None)[1].values()
         return mask
 
     def whole(hidden: torch.Tensor) -> None:

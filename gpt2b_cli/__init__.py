@@ -2,12 +2,14 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 
 import typer
 
-from gpt2b_cli import chat, convert, diagnose, evaluate, generate, inspect, push, train
+from gpt2b_cli import chat, convert, diagnose, evaluate, generate, inspect, push, serve, train
+from gpt2b_cli.flags import FREE_FLAGS
 
 app = typer.Typer(
     help="Convert, train, run and publish GPT-2B models. MODEL is a folder or a Hub name.",
@@ -25,12 +27,13 @@ def _keep_subcommands() -> None:
 
 # One line per subcommand, in the order that --help lists them.
 app.command()(convert.convert)
-app.command(context_settings=train.FREE_FLAGS)(train.train)
+app.command(context_settings=FREE_FLAGS)(train.train)
 app.command()(evaluate.evaluate)
-app.command(context_settings=train.FREE_FLAGS)(inspect.inspect)
+app.command(context_settings=FREE_FLAGS)(inspect.inspect)
 app.command()(diagnose.diagnose)
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command(context_settings=serve.PASSED_ON)(serve.serve)
 app.command()(push.push)
 
 
@@ -62,4 +65,5 @@ def _one_line(error: Exception) -> str:
     if type(error).__name__.startswith("StrictDataclass") and isinstance(error.__cause__, Exception):
         error = error.__cause__
     message = error.format_message() if hasattr(error, "format_message") else str(error)
+    message = re.sub(r"\bhf_[A-Za-z0-9]{20,}", "hf_***", message)  # a token given in the wrong place is quoted back
     return " ".join(message.split()) or type(error).__name__

@@ -4,12 +4,14 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .backends import attend, attend_in_ring
 from .cache import RingCache
 from .configuration_gpt2b import GPT2BConfig
+from .engines import EngineCall
 from .initialization import block_linear, depth_scale
-from .masks import Mask
+from .masks import Mask, Pattern
 from .norms import build_norm
 from .ops import normalize, project
 from .outputs import Record
@@ -24,10 +26,11 @@ class GPT2BAttention(nn.Module):
     def __init__(self, config: GPT2BConfig, layer_idx: int, source_width: int | None = None) -> None:
         super().__init__()
         self.config, self.layer_idx, self.head_dim = config, layer_idx, config.head_dim
-        # Transformers' attention functions read these three.
+        # Transformers' attention functions read these.
         self.num_key_value_groups = config.num_attention_heads // config.num_key_value_heads
         self.scaling = config.head_dim**-0.5
         self.is_causal = config.is_causal and source_width is None
+        self.sliding_window = Pattern.of(config, config.layer_types[layer_idx]).window
 
         width, bias = config.hidden_size, config.attention_bias
         queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
@@ -42,7 +45,7 @@ class GPT2BAttention(nn.Module):
     def forward(
         self,
         hidden_states: Tensor,
-        mask: Mask,
+        mask: Mask | EngineCall,
         rotation: Rotation | None = None,
         cache: Cache | None = None,
         norm: nn.Module | None = None,
@@ -52,11 +55,17 @@ class GPT2BAttention(nn.Module):
     ) -> Tensor:
         query, key, value = project(hidden_states, self.q_proj, self.k_proj, self.v_proj, norm=norm)
         query, key, value = self._heads(query, self.q_norm), self._heads(key, self.k_norm), self._heads(value)
-        if isinstance(cache, RingCache):
+        if rotation is not None and not isinstance(cache, RingCache):  # whose kernel rotates
+            query, key = rotation.apply(query), rotation.apply(key)
+        if isinstance(mask, EngineCall):
+            key, value, kwargs = mask.read_cache(key, value, self.layer_idx)
+            # vLLM looks for this look-up, and the call with its `scaling`, in the source of `forward`.
+            function = ALL_ATTENTION_FUNCTIONS[self.config._attn_implementation]
+            output, _ = function(self, query, key, value, mask.dense, scaling=self.scaling, **kwargs)
+            output = output.reshape(*hidden_states.shape[:2], -1)
+        elif isinstance(cache, RingCache):
             output = attend_in_ring(cache, self.layer_idx, query, key, value, mask, rotation, self.scaling)
         else:
-            if rotation is not None:
-                query, key = rotation.apply(query), rotation.apply(key)
             if cache is not None:
                 key, value = map(mask.trim, cache.update(key, value, self.layer_idx))
             output = self._attend(query, key, value, mask, record, **kwargs)

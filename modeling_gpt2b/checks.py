@@ -1,4 +1,7 @@
-"""Clear errors for bad input, made without stalling a GPU on every step or breaking `torch.compile`."""
+"""Clear errors for bad input, made without stalling a GPU on every step or breaking `torch.compile`.
+
+A batch is counted with `.shape[0]`, here and in the model: `len` would fix its size in an exported program.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -92,17 +95,19 @@ def check_shapes(
     if inputs_embeds is not None and shape[2:] != (config.hidden_size,):
         raise ValueError(f"`inputs_embeds` must have shape [batch, tokens, {config.hidden_size}], but has {shape}.")
     batch, length = shape[:2]
-    if attention_mask is not None and not (
-        (attention_mask.ndim == 2 and len(attention_mask) == batch)
-        or (attention_mask.ndim == 4 and len(attention_mask) in (1, batch))
+    if isinstance(attention_mask, Tensor) and not (
+        (attention_mask.ndim == 2 and attention_mask.shape[0] == batch)
+        or (attention_mask.ndim == 4 and attention_mask.shape[0] in (1, batch))
     ):
         raise ValueError(
             f"`attention_mask` has shape {tuple(attention_mask.shape)}, but the input has {batch} rows. "
             "Give [batch, tokens] or [batch, 1, queries, keys]."
         )
-    if attention_mask is not None and attention_mask.ndim == 2 and attention_mask.dtype != torch.bool:
+    if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2 and attention_mask.dtype != torch.bool:
         remedy = "Use 1 for a token and 0 for padding, and `position_ids` for packed documents."
         check_range(attention_mask, 2, lambda value: f"`attention_mask` holds {value}. {remedy}", False)
+    if not isinstance(attention_mask, Tensor | dict | None):
+        raise TypeError(f"`attention_mask` is a {type(attention_mask).__name__}. Give a tensor of 1 and 0.")
     if position_ids is not None and tuple(position_ids.shape) not in ((batch, length), (1, length)):
         raise ValueError(
             f"`position_ids` has shape {tuple(position_ids.shape)}, but the input needs {(batch, length)}."
@@ -113,7 +118,7 @@ def check_encoder_states(config: GPT2BConfig, states: Tensor, batch: int) -> Non
     if not config.add_cross_attention:
         raise ValueError("`encoder_hidden_states` needs a model built with `add_cross_attention=True`.")
     width = config.cross_attention_hidden_size or config.hidden_size
-    if states.ndim != 3 or (len(states), states.shape[2]) != (batch, width):
+    if states.ndim != 3 or (states.shape[0], states.shape[2]) != (batch, width):
         raise ValueError(
             f"`encoder_hidden_states` has shape {tuple(states.shape)}, but [{batch}, tokens, {width}] is needed. "
             "For an encoder of another width, set `cross_attention_hidden_size`."
@@ -123,7 +128,7 @@ def check_encoder_states(config: GPT2BConfig, states: Tensor, batch: int) -> Non
 def check_cache_rows(cache: Cache | None, batch: int) -> None:
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
     keys = getattr(layers[0], "keys", None) if layers else None
-    if isinstance(keys, Tensor) and keys.ndim == 4 and len(keys) != batch:
+    if isinstance(keys, Tensor) and keys.ndim == 4 and keys.shape[0] != batch:
         raise ValueError(
-            f"The cache holds {len(keys)} rows, but the input has {batch}. Use a new cache for a new batch."
+            f"The cache holds {keys.shape[0]} rows, but the input has {batch}. Use a new cache for a new batch."
         )

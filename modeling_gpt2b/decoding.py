@@ -100,7 +100,7 @@ class DecodingMixin(GenerationMixin):
     ) -> None:
         # The first hook that knows the final length, prompts of embeddings included. The last token takes no slot.
         limit = self.config.max_position_embeddings
-        if self.config.position_embedding_type == "learned" and slots > limit:
+        if self.config.position_scheme.is_limited and slots > limit:
             mask = model_kwargs.get("attention_mask")
             needed = slots - (0 if mask is None else int((mask == 0).sum(dim=1).min()))
             if needed > limit:

@@ -3,7 +3,7 @@
 A slot is a column of the batch, counted from the start of the cache. Slots hold real tokens or padding.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -37,9 +37,16 @@ class Layout(NamedTuple):
     left_padding: Tensor | None = None  # each row's count, where that is all that sets `documents`
 
 
+def ready_masks(attention_mask: Any, kinds: list[str]) -> dict[str, Tensor]:
+    """The caller's own [batch, 1 or heads, queries, keys] masks by kind of layer: one for all, or a dict of them."""
+    if isinstance(attention_mask, dict):
+        return attention_mask
+    return dict.fromkeys(kinds, attention_mask) if attention_mask is not None and attention_mask.ndim == 4 else {}
+
+
 def real_tokens(attention_mask: Tensor | None, length: int) -> Tensor | None:
     """Which of the last `length` slots are not padding, if a two-dimensional mask says."""
-    return attention_mask[:, -length:] != 0 if attention_mask is not None and attention_mask.ndim == 2 else None
+    return attention_mask[:, -length:] != 0 if isinstance(attention_mask, Tensor) and attention_mask.ndim == 2 else None
 
 
 def with_real_start(attention_mask: Tensor | None) -> Tensor | None:
@@ -48,7 +55,7 @@ def with_real_start(attention_mask: Tensor | None) -> Tensor | None:
     Where it shares the padding's id, `EncoderDecoderModel` masks it in training but not in generation, which would
     shift every position. Left padding differs: it leaves some row's first slot real.
     """
-    if attention_mask is None or attention_mask.ndim != 2 or attention_mask.shape[1] < 2:
+    if not isinstance(attention_mask, Tensor) or attention_mask.ndim != 2 or attention_mask.shape[1] < 2:
         return attention_mask
     real = attention_mask != 0
     return torch.cat((real[:, :1] | (~real[:, 0].any() & real[:, 1].all()), real[:, 1:]), dim=1)

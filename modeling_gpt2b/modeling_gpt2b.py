@@ -15,9 +15,10 @@ from .cache import let_grow
 from .checks import check_cache_rows, check_encoder_states, check_positions, check_shapes, check_token_ids
 from .configuration_gpt2b import GPT2BConfig
 from .decoding import DecodingMixin
+from .engines import engine_calls
 from .gpu_attention import FLASH, check_flash_attention, plan_attention
 from .initialization import initialize, undrawn
-from .layout import Layout, read_layout, real_tokens, with_real_start
+from .layout import read_layout, ready_masks, real_tokens, with_real_start
 from .loading import LoadingMixin
 from .loss import IGNORED, fused_head_and_loss, language_model_targets, per_target, summed_loss
 from .masks import Mask, Pattern, cross_attention_mask, self_attention_mask
@@ -25,7 +26,6 @@ from .moe import router_statistics
 from .norms import build_norm
 from .ops import compute_dtype, drop, normalize, project
 from .outputs import GPT2BCausalLMOutput, GPT2BModelOutput, Record, gather
-from .positions import RELATIVE_BUCKETS, RotaryEmbedding, SinusoidalEmbedding, alibi_bias, relative_bias
 from .registration import register
 from .saving import SavingMixin
 from .versions import CACHE_NAME, cache_field, take_cache
@@ -53,13 +53,13 @@ class GPT2BPreTrainedModel(SavingMixin, LoadingMixin, PreTrainedModel):
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
         if attn_implementation is not None and "flash" in attn_implementation:
-            check_flash_attention(attn_implementation, self.config)
+            check_flash_attention(attn_implementation.removeprefix("paged|"), self.config)
             return attn_implementation
         return super()._check_and_adjust_attn_implementation(attn_implementation, *args, **kwargs)
 
     def _set_gradient_checkpointing(self, *args: Any, **kwargs: Any) -> None:
         reentrant = getattr(kwargs.get("gradient_checkpointing_func"), "keywords", {}).get("use_reentrant")
-        if reentrant and (self.config.num_experts or self.config.position_embedding_type == "relative"):
+        if reentrant and (self.config.num_experts or self.config.position_scheme.bias_weights):
             raise ValueError(
                 "`use_reentrant=True` loses the gradients that `num_experts` and relative positions pass around a "
                 "block. Use the default, `use_reentrant=False`."
@@ -72,18 +72,12 @@ class GPT2BModel(GPT2BPreTrainedModel):
 
     def __init__(self, config: GPT2BConfig) -> None:
         super().__init__(config)
-        width, scheme = config.hidden_size, config.position_embedding_type
+        width, scheme = config.hidden_size, config.position_scheme
         self.embed_tokens = undrawn(nn.Embedding, config.vocab_size, width)
-        self.embed_positions: nn.Module | None = None
-        if scheme == "learned":
-            self.embed_positions = nn.Embedding(config.max_position_embeddings, width)
-        elif scheme == "sinusoidal":
-            self.embed_positions = SinusoidalEmbedding(width)
-        self.embed_scale = math.sqrt(width) if scheme == "sinusoidal" else 1.0
-        self.rotary_emb = RotaryEmbedding(config) if scheme == "rope" else None
-        self.relative_bias = (
-            nn.Embedding(RELATIVE_BUCKETS, config.num_attention_heads) if scheme == "relative" else None
-        )
+        self.embed_positions = scheme.embedding(config) if scheme.embedding else None
+        self.embed_scale = math.sqrt(width) if scheme.scales_tokens else 1.0
+        self.rotary_emb = scheme.rotation(config) if scheme.rotation else None
+        self.relative_bias = scheme.bias_weights(config) if scheme.bias_weights else None
         self.dropout = nn.Dropout(config.embedding_dropout)
         self.layers = nn.ModuleList(GPT2BBlock(config, index) for index in range(config.num_hidden_layers))
         self.norm = build_norm(config, width) if config.norm_position == "pre" else nn.Identity()
@@ -108,31 +102,27 @@ class GPT2BModel(GPT2BPreTrainedModel):
     ) -> GPT2BModelOutput:
         """Zeros in `attention_mask` are padding, on either side. A restart in `position_ids` begins a new document."""
         config = self.config
-        # Transformers may hand over ready-made masks, one for each kind of layer.
-        custom: dict[str, Tensor] = attention_mask if isinstance(attention_mask, dict) else {}
-        attention_mask = None if custom else attention_mask
         check_shapes(config, input_ids, inputs_embeds, attention_mask, position_ids, kwargs)
-        cache = self._choose_cache(take_cache(past_key_values, kwargs), use_cache, encoder_hidden_states is not None)
         if input_ids is not None:
             check_token_ids(input_ids, config.vocab_size, may_wait=not self.training and input_ids.shape[1] > 1)
             inputs_embeds = self.embed_tokens(input_ids)
         assert inputs_embeds is not None
-        check_cache_rows(cache, len(inputs_embeds))
 
         cross_mask = None
         if encoder_hidden_states is not None:
-            check_encoder_states(config, encoder_hidden_states, len(inputs_embeds))
+            check_encoder_states(config, encoder_hidden_states, inputs_embeds.shape[0])
             cross_mask = cross_attention_mask(inputs_embeds, encoder_hidden_states, encoder_attention_mask)
             attention_mask = with_real_start(attention_mask) if position_ids is None else attention_mask
-        if attention_mask is not None and attention_mask.ndim == 4:
-            custom = dict.fromkeys(config.layer_types, attention_mask)
-        # No causal query looks at padding behind it, so only flash-attn, which leaves it out, needs to be told.
-        ignores_right_padding = config.is_causal and config._attn_implementation != FLASH
-        layout = read_layout(inputs_embeds, attention_mask, position_ids, cache, ignores_right_padding)
-        position_ids = layout.position_ids if position_ids is None else position_ids
+        cache = take_cache(past_key_values, kwargs)
+        masks: Any = engine_calls(config, cache, attention_mask, kwargs)
+        if masks is None:
+            cache = self._choose_cache(cache, use_cache, crosses=cross_mask is not None)
+            position_ids, masks = self._lay_out(inputs_embeds, attention_mask, position_ids, cache)
+        else:  # A serving engine keeps the cache, and knows who attends to whom.
+            cache, kwargs = None, {}
+        assert position_ids is not None
         hidden = self._add_positions(inputs_embeds, position_ids)
         rotation = None if self.rotary_emb is None else self.rotary_emb(position_ids)
-        masks = self._masks(hidden, layout, custom, cache)
 
         wants_attentions = config.output_attentions if output_attentions is None else output_attentions
         wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
@@ -184,7 +174,7 @@ class GPT2BModel(GPT2BPreTrainedModel):
         return cache
 
     def _add_positions(self, embeds: Tensor, position_ids: Tensor) -> Tensor:
-        if self.config.position_embedding_type == "learned":
+        if self.config.position_scheme.is_limited:
             limit, length = self.config.max_position_embeddings, embeds.shape[1]
             check_positions(position_ids, limit, may_wait=length > (limit if self.training else 1))
         if self.embed_positions is not None:
@@ -192,19 +182,24 @@ class GPT2BModel(GPT2BPreTrainedModel):
             embeds = torch.add(positions, embeds, alpha=self.embed_scale)
         return drop(self.dropout, embeds)
 
-    def _masks(self, hidden: Tensor, layout: Layout, custom: dict[str, Tensor], cache: Cache | None) -> dict[str, Mask]:
-        """One mask for each kind of layer."""
-        config, bias = self.config, None
-        if config.position_embedding_type == "alibi":
-            bias = alibi_bias(config.num_attention_heads, hidden.device)
-        elif self.relative_bias is not None:
-            bias = relative_bias(self.relative_bias, config.is_causal, hidden.device)
+    def _lay_out(
+        self, hidden: Tensor, attention_mask: Any, position_ids: Tensor | None, cache: Cache | None
+    ) -> tuple[Tensor, dict[str, Mask]]:
+        """Each token's position, and one mask for each kind of layer."""
+        config, scheme = self.config, self.config.position_scheme
+        check_cache_rows(cache, hidden.shape[0])
+        custom = ready_masks(attention_mask, config.layer_types)
+        attention_mask = None if isinstance(attention_mask, dict) else attention_mask
+        # No causal query looks at padding behind it, so only flash-attn, which leaves it out, needs to be told.
+        ignores_right_padding = config.is_causal and config._attn_implementation != FLASH
+        layout = read_layout(hidden, attention_mask, position_ids, cache, ignores_right_padding)
+        bias = scheme.bias(config, self.relative_bias, hidden.device) if scheme.bias else None
         masks = {}
         for kind in dict.fromkeys(config.layer_types):
             layer = config.layer_types.index(kind)
             masks[kind] = self_attention_mask(Pattern.of(config, kind), layout, bias, custom.get(kind), cache, layer)
             plan_attention(masks[kind], config, hidden, compute_dtype(hidden), self.training)
-        return masks
+        return layout.position_ids if position_ids is None else position_ids, masks
 
 
 class GPT2BForCausalLM(GPT2BPreTrainedModel, DecodingMixin, GenerationMixin):
@@ -308,7 +303,7 @@ def _keep(states: Tensor, logits_to_keep: int | Tensor) -> Tensor:
         return states[:, logits_to_keep]
     if logits_to_keep.dtype == torch.bool:
         return states[logits_to_keep]
-    return states[torch.arange(len(states), device=states.device)[:, None], logits_to_keep]
+    return states[torch.arange(states.shape[0], device=states.device)[:, None], logits_to_keep]
 
 
 class GPT2BForSequenceClassification(GPT2BPreTrainedModel):
@@ -339,13 +334,13 @@ class GPT2BForSequenceClassification(GPT2BPreTrainedModel):
         )
         hidden = outputs.last_hidden_state
         real = real_tokens(attention_mask, hidden.shape[1])
-        if real is None and len(hidden) > 1 and self.config.pad_token_id is None:
+        if real is None and hidden.shape[0] > 1 and self.config.pad_token_id is None:
             raise ValueError("To find each row's last token, pass `attention_mask` or set `config.pad_token_id`.")
         if real is None and input_ids is not None and self.config.pad_token_id is not None:
             real = input_ids != self.config.pad_token_id
         slots = torch.arange(hidden.shape[1], device=hidden.device)
         last = -1 if real is None else (slots * real.to(hidden.device)).argmax(dim=1)
-        logits = self.score(hidden[torch.arange(len(hidden), device=hidden.device), last])
+        logits = self.score(hidden[torch.arange(hidden.shape[0], device=hidden.device), last])
         loss = None
         if labels is not None:
             loss = self.loss_function(labels=labels, pooled_logits=logits.float(), config=self.config)

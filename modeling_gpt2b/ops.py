@@ -188,7 +188,7 @@ def grouped_linear(x: Tensor, groups: Tensor, weights: Tensor, biases: Tensor | 
     else:
         # A graph cannot depend on how many rows each group has.
         output = torch.stack([F.linear(x, weight) for weight in weights.unbind()])
-        output = output[groups, torch.arange(len(x), device=x.device)]
+        output = output[groups, torch.arange(x.shape[0], device=x.device)]
     return output if biases is None else output + F.embedding(groups, biases).to(dtype)
 
 

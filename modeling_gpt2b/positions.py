@@ -1,19 +1,21 @@
 """The position schemes. Each acts in one of three places: on the embeddings, on queries and keys, or on the scores.
 
-None of them keeps a buffer, which loading would leave unfilled and `model.to(torch.bfloat16)` would round.
+An entry in `SCHEMES`, at the end, is all that a new one needs. None of them keeps a buffer, which loading would leave
+unfilled and `model.to(torch.bfloat16)` would round.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-from .configuration_gpt2b import GPT2BConfig
 
 RELATIVE_BUCKETS = 32
 RELATIVE_REACH = 128
+LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
 
 
 def _frequencies(base: float, width: int, device: torch.device | str) -> Tensor:
@@ -23,9 +25,9 @@ def _frequencies(base: float, width: int, device: torch.device | str) -> Tensor:
 class SinusoidalEmbedding(nn.Module):
     """Sines in the even dimensions and cosines in the odd ones."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
-        self.width = width
+        self.width = config.hidden_size
 
     def forward(self, positions: Tensor) -> Tensor:
         angles = positions[..., None] * _frequencies(10000.0, self.width, positions.device)
@@ -49,11 +51,11 @@ class Rotation(NamedTuple):
 class RotaryEmbedding(nn.Module):
     """RoPE, with Transformers' scaling types."""
 
-    def __init__(self, config: GPT2BConfig) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self.config = config
         self.rope_type = config.rope_parameters["rope_type"]
-        self.depends_on_length = self.rope_type in ("dynamic", "longrope")
+        self.depends_on_length = self.rope_type in LENGTH_DEPENDENT_ROPE
         with torch.device("cpu"):
             self.frequencies, self.gain = self._compute(length=None)
 
@@ -75,34 +77,40 @@ class RotaryEmbedding(nn.Module):
 
 
 class ScoreBias:
-    """What ALiBi (`slopes`, [heads]) or relative positions (`table`, [heads, distances]) add to attention scores."""
+    """What is added to attention scores: `formula(values, head, key position - query position)`.
 
-    def __init__(self, slopes: Tensor | None = None, table: Tensor | None = None) -> None:
-        self.slopes, self.table = slopes, table
+    The first dimension of `values` is the head. The formula works element by element, so every back end can run it.
+    """
+
+    def __init__(self, values: Tensor, formula: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+        self.values, self.formula = values, formula
 
     def __call__(self, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         """The bias of a head between a query position and a key position. The three broadcast."""
-        if self.slopes is not None:
-            return -self.slopes[head] * (query - key).abs()
-        assert self.table is not None
-        return self.table[head, (key - query).clamp(-RELATIVE_REACH, RELATIVE_REACH) + RELATIVE_REACH]
+        return self.formula(self.values, head, key - query)
 
     @property
-    def values(self) -> Tensor:
-        """Whichever of the two tensors is set. Its first dimension is the head."""
-        values = self.table if self.slopes is None else self.slopes
-        assert values is not None
-        return values
+    def slopes(self) -> Tensor | None:
+        """Set for ALiBi, the one bias that flash-attn knows."""
+        return self.values if self.formula is linear_penalty else None
 
     def to(self, device: torch.device) -> "ScoreBias":
-        return ScoreBias(*(None if part is None else part.to(device) for part in (self.slopes, self.table)))
+        return ScoreBias(self.values.to(device), self.formula)
+
+
+def linear_penalty(slopes: Tensor, head: Tensor, offset: Tensor) -> Tensor:
+    return -slopes[head] * offset.abs()
+
+
+def look_up(table: Tensor, head: Tensor, offset: Tensor) -> Tensor:
+    return table[head, offset.clamp(-RELATIVE_REACH, RELATIVE_REACH) + RELATIVE_REACH]
 
 
 def alibi_bias(heads: int, device: torch.device) -> ScoreBias:
     """MPT's slopes: those of the next power of two, taking every second one first where some are left over."""
     padded = 2 ** math.ceil(math.log2(heads))
     slopes = 2.0 ** (torch.arange(1, padded + 1, dtype=torch.float32, device=device) * (-8 / padded))
-    return ScoreBias(slopes=slopes if padded == heads else torch.cat((slopes[1::2], slopes[::2]))[:heads])
+    return ScoreBias(slopes if padded == heads else torch.cat((slopes[1::2], slopes[::2]))[:heads], linear_penalty)
 
 
 def relative_bias(embedding: nn.Module, causal: bool, device: torch.device) -> ScoreBias:
@@ -117,4 +125,29 @@ def relative_bias(embedding: nn.Module, causal: bool, device: torch.device) -> S
     )
     if not causal:
         bucket = bucket + (offset > 0) * buckets
-    return ScoreBias(table=embedding(bucket).float().T.contiguous())
+    return ScoreBias(embedding(bucket).float().T.contiguous(), look_up)
+
+
+Builder = Callable[[PreTrainedConfig], nn.Module]
+
+
+class Scheme(NamedTuple):
+    embedding: Builder | None = None  # gives what is added to the token embeddings
+    rotation: Builder | None = None  # gives a `Rotation` for queries and keys
+    bias: Callable[[PreTrainedConfig, Any, torch.device], ScoreBias] | None = None  # is handed `bias_weights`
+    bias_weights: Builder | None = None
+    scales_tokens: bool = False  # by the square root of the width
+    is_limited: bool = False  # to `max_position_embeddings`
+
+
+SCHEMES = {
+    "learned": Scheme(lambda config: nn.Embedding(config.max_position_embeddings, config.hidden_size), is_limited=True),
+    "sinusoidal": Scheme(SinusoidalEmbedding, scales_tokens=True),
+    "rope": Scheme(rotation=RotaryEmbedding),
+    "alibi": Scheme(bias=lambda config, _, device: alibi_bias(config.num_attention_heads, device)),
+    "relative": Scheme(
+        bias=lambda config, weights, device: relative_bias(weights, config.is_causal, device),
+        bias_weights=lambda config: nn.Embedding(RELATIVE_BUCKETS, config.num_attention_heads),
+    ),
+    "none": Scheme(),
+}

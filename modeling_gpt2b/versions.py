@@ -1,13 +1,17 @@
 """The only file that knows how Transformers versions differ."""
 
+import inspect
 from dataclasses import fields
 from typing import Any
 
 from transformers.cache_utils import Cache
+from transformers.generation.continuous_batching import PagedAttentionCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-# Later releases renamed `past_key_values` to `cache`. In earlier ones `cache` is the paged cache, which is not ours.
+# Later releases renamed `past_key_values` to `cache`. In earlier ones `cache` is the paged cache.
 CACHE_NAME = "cache" if any(field.name == "cache" for field in fields(CausalLMOutputWithPast)) else "past_key_values"
+# In earlier releases, the attention function does.
+MODEL_UPDATES_PAGED_CACHE = "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
 
 
 def take_cache(past_key_values: Cache | None, kwargs: dict[str, Any]) -> Cache | None:

@@ -12,7 +12,7 @@ from modeling_gpt2b import tiled_attention
 from modeling_gpt2b.backends import eager_attention, sdpa_attention
 from modeling_gpt2b.layout import PADDING, Tokens, read_layout
 from modeling_gpt2b.masks import Mask, Pattern, cross_attention_mask
-from modeling_gpt2b.positions import RELATIVE_REACH, ScoreBias, alibi_bias
+from modeling_gpt2b.positions import RELATIVE_REACH, ScoreBias, alibi_bias, look_up
 from modeling_gpt2b.spans import spans_of
 from modeling_gpt2b.tiled_attention import attend_in_tiles
 
@@ -53,7 +53,7 @@ def make_inputs(mask, batch, heads=2, key_heads=2, head_dim=16, dtype=torch.floa
 def compare(mask, inputs, tolerance=2e-4):
     """Outputs and gradients at real tokens. What a padding token computes means nothing."""
     real = 1 if mask.queries.documents is None else (mask.queries.documents != PADDING)[:, :, None, None]
-    leaves = inputs + ([] if mask.bias is None or mask.bias.table is None else [mask.bias.table])
+    leaves = inputs + ([] if mask.bias is None or not mask.bias.values.requires_grad else [mask.bias.values])
     actual = attend_in_tiles(*inputs, mask, 0.3, 0.0)
     expected = eager_attention(*(part.float() for part in inputs), mask, 0.3, 0.0)[0]
     grad = torch.randn_like(actual) * real
@@ -81,7 +81,7 @@ def test_matches_eager(route, kind, size, global_tokens, length, past, layout, b
     torch.manual_seed(length + size)
     pattern = Pattern(causal=False) if kind == "encoder" else Pattern(kind, True, size, global_tokens)
     table = torch.randn(heads[0], 2 * RELATIVE_REACH + 1, requires_grad=True)
-    bias = {None: None, "alibi": alibi_bias(heads[0], "cpu"), "relative": ScoreBias(table=table)}[bias]
+    bias = {None: None, "alibi": alibi_bias(heads[0], "cpu"), "relative": ScoreBias(table, look_up)}[bias]
     mask = make_mask(pattern, batch, length, past, layout, bias)
     compare(mask, make_inputs(mask, batch, *heads, head_dim))
 

@@ -1,0 +1,112 @@
+"""Continuous batching, `gpt2b serve` with OpenAI's client, and what vLLM's Transformers back end asks of a model."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checkpoints import saved, small_tokenizer
+from helpers import VARIANTS, assert_close, packed, random_ids, tiny_model
+from transformers import AttentionInterface, AutoModel, ContinuousBatchingConfig, GenerationConfig
+
+ROWS = [random_ids(1, length, seed=length)[0] for length in (9, 1, 23, 7)]
+TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+UNSERVABLE = [
+    (VARIANTS["alibi"], "position_embedding_type"),
+    (VARIANTS["relative"], "position_embedding_type"),
+    (VARIANTS["sparse"], "layer_types"),
+    (
+        {"position_embedding_type": "rope", "rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+        "rope_parameters",
+    ),
+    (VARIANTS["mixtral"], "num_experts"),
+]
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "eager"])
+@pytest.mark.parametrize("name", ["default", "llama", "neox", "sliding", "experts"])
+def test_continuous_batching_writes_what_generate_does(name, backend):
+    model = tiny_model(attn_implementation=backend, **VARIANTS[name])
+    expected = [model.generate(row[None], max_new_tokens=12)[0, len(row) :].tolist() for row in ROWS]
+    results = model.generate_batch(
+        [row.tolist() for row in ROWS],
+        GenerationConfig(max_new_tokens=12, do_sample=False, eos_token_id=-1),
+        ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=16),  # so a long prompt is read in pieces
+        progress_bar=False,
+    )
+    assert [result.generated_tokens for result in results.values()] == expected
+
+
+def as_vllm_attends(module, query, key, value, attention_mask, **kwargs):
+    """Each request alone, by what the layer says of itself. vLLM reads no mask and returns [tokens, width]."""
+    outputs = []
+    for parts in zip(*(states.split(kwargs["lengths"], dim=2) for states in (query, key, value)), strict=True):
+        seen = torch.ones(2 * [parts[0].shape[2]], dtype=torch.bool).tril()
+        if module.config.layer_types[module.layer_idx] == "sliding_attention":
+            seen = seen.triu(1 - module.config.sliding_window)
+        outputs.append(F.scaled_dot_product_attention(*parts, seen, scale=kwargs["scaling"], enable_gqa=True))
+    return torch.cat(outputs, dim=2)[0].transpose(0, 1).flatten(1), None
+
+
+def run_as_vllm(model):
+    AttentionInterface.register("vllm", as_vllm_attends)
+    assert model.is_backend_compatible()
+    served = AutoModel.from_config(type(model.config)(**model.config.to_dict()), attn_implementation="vllm").eval()
+    served.load_state_dict(model.model.state_dict())
+    return served(**packed(ROWS), use_cache=False, return_dict=False, lengths=list(map(len, ROWS)))[0][0]
+
+
+@pytest.mark.parametrize("name", ["default", "llama", "neox", "sliding"])
+def test_vllms_way_of_calling_a_model(name):
+    model = tiny_model(**VARIANTS[name])
+    assert_close(run_as_vllm(model), torch.cat([model.model(row[None])[0][0] for row in ROWS]))
+
+
+@pytest.mark.parametrize(("options", "field"), UNSERVABLE)
+def test_what_an_engine_would_get_wrong_is_refused(options, field):
+    with pytest.raises(ValueError, match=f"vLLM cannot run `{field}`"):
+        run_as_vllm(tiny_model(**options))
+
+
+@contextlib.contextmanager
+def serving(folder, *flags):
+    openai = pytest.importorskip("openai")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "gpt2b_cli", "serve", folder, "--host", "127.0.0.1", "--port", str(port), *flags]
+    with subprocess.Popen(command) as server:
+        try:
+            for _ in range(1200):
+                assert server.poll() is None, "The server has stopped."
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", timeout=120, max_retries=0)
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--continuous-batching", "--cb-num-blocks", "32", "--cb-max-batch-tokens", "64"]],
+    ids=["plain", "batching"],
+)
+def test_an_openai_client_gets_generates_text_as_a_stream(flags, tmp_path):
+    tokenizer, messages = small_tokenizer(TEMPLATE), [{"role": "user", "content": "the cat"}]
+    model = tiny_model(vocab_size=len(tokenizer), eos_token_id=0)
+    # Only tokens that are whole characters, since a stream and `decode` differ on broken ones.
+    with torch.no_grad():
+        model.lm_head.weight[[not tokenizer.decode(token).isascii() for token in range(len(tokenizer))]] = 0
+    prompt = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"]
+    expected = tokenizer.decode(model.generate(prompt, max_new_tokens=12)[0, prompt.shape[1] :])
+    folder = str(saved(model, tmp_path, tokenizer))
+    with serving(folder, "--device", "cpu", *flags) as client:
+        stream = client.chat.completions.create(
+            model=folder, messages=messages, max_tokens=12, temperature=0, stream=True
+        )
+        pieces = [piece for chunk in stream if chunk.choices and (piece := chunk.choices[0].delta.content)]
+    assert len(pieces) > 1 and "".join(pieces) == expected
