@@ -1,6 +1,5 @@
 """What travels with the weights: the tokenizer with its chat template, the generation config, and licence files."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from modeling_gpt2b import GPT2BConfig
-from modeling_gpt2b.pretrained import has_file, load_tokenizer
+from modeling_gpt2b.pretrained import fetch, has_file, load_tokenizer
+from modeling_gpt2b.stored_files import read_json
 
-from .reading import fetch
 from .sources import Source
 
 SAMPLE_TEXT = "It's 2048 o'clock:  DON'T panic!\n\n\tnaïve cafe\u0301 $3.50 (日本語) 🙂 x=12345;"
@@ -45,7 +44,7 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path) -> list[st
 def generation_fields(source: Source) -> dict[str, Any]:
     """The source's generation config, as it was stored, or as Transformers derives it from the model's config."""
     if source.folder and has_file(source.folder, "generation_config.json"):
-        fields = json.loads(fetch(source.folder, "generation_config.json").read_bytes())
+        fields = read_json(fetch(source.folder, "generation_config.json"))
     else:
         fields = GenerationConfig.from_model_config(source.config or source.model.config).to_diff_dict()
     return {name: value for name, value in fields.items() if name != "use_cache"}  # MPT and Trainer turn it off

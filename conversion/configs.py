@@ -85,18 +85,8 @@ def _lookup(config: Any, path: str, default: Any) -> Any:
 
 def _effective(config: GPT2BConfig) -> Fields:
     """The fields that decide this model's outputs."""
-    layers = set(config.layer_types or [])
-    applies = {
-        "rope_parameters": config.position_embedding_type == "rope",
-        "norm_bias": config.norm_type == "layernorm",
-        "num_experts_per_tok": config.num_experts is not None,
-        "sliding_window": "sliding_attention" in layers,
-        "attention_block_size": bool(layers & {"block_sparse_attention", "axial_attention"}),
-        "cross_attention_hidden_size": config.add_cross_attention,
-        "num_global_tokens": "block_sparse_attention" in layers,
-    }
     names = GPT2BConfig().to_dict().keys() - {*_BOOKKEEPING, *_TRAINING_ONLY}
-    fields = {name: getattr(config, name) for name in sorted(names) if applies.get(name, True)}
+    fields = {name: getattr(config, name) for name in sorted(names - config.idle_fields.keys())}
     if rope := fields.get("rope_parameters"):
         fields["rope_parameters"] = {"partial_rotary_factor": 1.0, **rope}
     return fields

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
+import psutil
 import torch
 from transformers import PreTrainedTokenizerBase
 
@@ -96,7 +97,9 @@ def convert(
     text = fitting_tokenizer(tokenizer or opened.tokenizer, model.config, is_given=tokenizer is not None)
     if text is not None and context is not None:
         text.model_max_length = context
-    parameters = sum(shape.numel() for shape in stored_shapes(model.config).values())
+    sizes = {name: shape.numel() for name, shape in stored_shapes(model.config).items()}
+    _check_memory(sizes, stored_as)
+    parameters = sum(sizes.values())
     result = Conversion(
         opened.layout,
         to,
@@ -139,6 +142,12 @@ def _check_options(
         raise ValueError("--rope-type says how to extend the context, so it needs --context.")
     if per_token is not None and experts is None:
         raise ValueError("--experts-per-token needs --experts.")
+
+
+def _check_memory(sizes: dict[str, int], dtype: torch.dtype) -> None:
+    name = max(sizes, key=sizes.__getitem__)
+    if (needed := sizes[name] * dtype.itemsize) > psutil.virtual_memory().total:
+        raise MemoryError(f"{name} would take {needed / 2**30:,.0f} GiB, more than the machine has. Ask for less.")
 
 
 def _float_type(dtype: str | torch.dtype | None) -> torch.dtype:

@@ -1,6 +1,5 @@
 """Reading safetensors and pickled checkpoints, single or sharded, one tensor at a time."""
 
-import json
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -11,10 +10,10 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.utils import cached_file
 
-from modeling_gpt2b.loading import WRAPPER_NAMES, check_weights_file
-from modeling_gpt2b.pretrained import has_file
+from modeling_gpt2b.loading import WRAPPER_NAMES
+from modeling_gpt2b.pretrained import fetch, has_file
+from modeling_gpt2b.stored_files import check_weights_file, shard_names
 
 from .lazy import Weights
 
@@ -30,17 +29,8 @@ def find_weight_files(name: str) -> list[Path]:
         if has_file(name, file):
             return [fetch(name, file)]
         if has_file(name, f"{file}.index.json"):
-            shards = json.loads(fetch(name, f"{file}.index.json").read_bytes())["weight_map"].values()
-            return [fetch(name, shard) for shard in sorted(set(shards))]
+            return [fetch(name, shard) for shard in shard_names(fetch(name, f"{file}.index.json"))]
     raise FileNotFoundError(f"{name} has no weights: it lacks {' and '.join(_WEIGHT_FILES)}, whole or in shards.")
-
-
-def fetch(name: str, file: str) -> Path:
-    """The local path of a file in a folder or a Hub repository."""
-    path = cached_file(name, file)
-    if path is None:
-        raise FileNotFoundError(f"{name} has no {file}.")
-    return Path(path)
 
 
 class Checkpoint:

@@ -1,6 +1,5 @@
 """Opening what the user names as a source: a folder, a Hub repository or a single file."""
 
-import json
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,14 +9,15 @@ from huggingface_hub import ModelCard
 from transformers import AutoConfig, PreTrainedConfig
 from yaml import YAMLError
 
-from modeling_gpt2b.pretrained import has_file, has_tokenizer, model_name
+from modeling_gpt2b.pretrained import fetch, has_file, has_tokenizer, model_name
 from modeling_gpt2b.provenance import Step, stored_steps
+from modeling_gpt2b.stored_files import read_json
 
 from .bare import has_gpt2_vocabulary, import_bare
 from .configs import import_config, left_out_of_import
 from .families import FAMILIES
 from .lazy import LazyModel, with_fields
-from .reading import Checkpoint, fetch, find_weight_files
+from .reading import Checkpoint, find_weight_files
 from .tensors import import_tensors
 
 _GPT2_TOKENIZER = "openai-community/gpt2"
@@ -67,11 +67,7 @@ def _config_fields(folder: str) -> dict[str, Any]:
         raise ValueError(f"{folder} holds an adapter. Merge it with merge_and_unload(), save that, and convert it.")
     if Path(folder).is_dir() and not has_file(folder, "config.json"):
         return {}
-    path = fetch(folder, "config.json")
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path} is not a valid config: {error}") from error
+    return read_json(fetch(folder, "config.json"))
 
 
 def _open_transformers(folder: str, fields: dict[str, Any], file: Path | None) -> Source:
@@ -83,7 +79,9 @@ def _open_transformers(folder: str, fields: dict[str, Any], file: Path | None) -
         if isinstance(fields.get(name), int) and fields[name] > max(len(checkpoint.weights), 1024):
             raise ValueError(f"The config has {name}={fields[name]}, but there are {len(checkpoint.weights)} tensors.")
 
-    fields = {name: value for name, value in fields.items() if name != "auto_map"}
+    # A stock language model has no labels, and Transformers would make up a name for each.
+    dropped = ("auto_map",) if fields["model_type"] == "gpt2b" else ("auto_map", "num_labels")
+    fields = {name: value for name, value in fields.items() if name not in dropped}
     if fields["model_type"] == "mistral" and "layer_types" in fields:  # Transformers loads this as Ministral
         raise ValueError("GPT-2B cannot express this mistral model's layer_types, so it is not converted.")
     config: Any = AutoConfig.for_model(**fields)

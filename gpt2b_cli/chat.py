@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from gpt2b_cli import options
 
@@ -33,7 +33,7 @@ def chat(
     if seed is not None:
         set_seed(seed)
     settings = sampling(temperature, top_k, top_p, repetition_penalty)
-    conversation = Conversation(loaded, text, system)
+    conversation, has_refused = Conversation(loaded, text, system), False
     for message in _messages():
         if message == "/reset":
             conversation = Conversation(loaded, text, system)
@@ -42,12 +42,15 @@ def chat(
         try:
             conversation.reply(message, max_new_tokens, streamer=ReplyPrinter(text), **settings)
         except (KeyboardInterrupt, ValueError) as error:
-            if not sys.stdin.isatty():
+            if isinstance(error, KeyboardInterrupt) and not sys.stdin.isatty():
                 raise
+            has_refused = True
             print()
             options.print_note(str(error) or "Stopped. That turn is not part of the conversation.")
         if conversation.forgotten > forgotten:
             options.print_note("The context is full, so the model no longer sees the oldest turns.")
+    if has_refused and not sys.stdin.isatty():  # a script cannot see the note
+        raise Exit(1)
 
 
 def _messages() -> Iterator[str]:

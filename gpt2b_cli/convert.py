@@ -4,13 +4,11 @@ from typer import Argument, Option
 
 from gpt2b_cli.options import Json, Overwrite, Precision, Tokenizer, print_note, print_report
 
-_LAYOUTS = "gpt2b, gpt2, llama, mistral, qwen2, qwen3, mixtral, gpt_neox, mpt, opt or gguf."
-
 
 def convert(
     source: Annotated[str, Argument(metavar="SRC", help="A folder, a Hub name, or a .pt, .bin or .safetensors file.")],
     destination: Annotated[str, Argument(metavar="DST", help="The folder to write.")],
-    to: Annotated[str, Option(metavar="ARCH", help=_LAYOUTS)] = "gpt2b",
+    to: Annotated[str, Option(metavar="ARCH", help="gpt2b, gguf, or a model_type such as gpt2 or llama.")] = "gpt2b",
     quantize: Annotated[str | None, Option(metavar="int8|int4|fp8", help="In GGUF: Q8_0 or Q4_0.")] = None,
     dtype: Precision = None,
     num_heads: Annotated[int | None, Option(help="For a checkpoint that does not store it.")] = None,

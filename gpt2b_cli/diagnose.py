@@ -70,13 +70,17 @@ def diagnose(
 
 
 def _configs(preset: str, settings: list[str], vary: list[str]) -> dict[str, "GPT2BConfig"]:
+    from modeling_gpt2b.configuration_gpt2b import GPT2BConfig, check_settings
+
     choices = []
     for varied in vary:
         field, separator, values = varied.partition("=")
         if not separator:
             raise ValueError(f"--vary takes FIELD=A,B, as in --vary norm_position=pre,post, not {varied!r}.")
         choices.append([f"{field.strip()}={value.strip()}" for value in values.split(",")])
-    return {
-        ", ".join([preset, *chosen]): options.preset_config(preset, [*settings, *chosen])
+    configs = {
+        ", ".join([preset, *chosen]): GPT2BConfig.from_preset(preset, **options.parse_settings([*settings, *chosen]))
         for chosen in itertools.product(*choices)
     }
+    check_settings(options.parse_settings([*settings, *itertools.chain(*choices)]), *configs.values())
+    return configs

@@ -24,7 +24,9 @@ def evaluate(
     prompt_column: str | None = None,
     completion_column: str | None = None,
     messages_column: str | None = None,
-    max_documents: Annotated[int | None, typer.Option(help="Read at most this many of a Hub dataset.")] = None,
+    max_documents: Annotated[
+        int | None, typer.Option(help="Read at most this many of the files', and of each Hub dataset.")
+    ] = None,
     dtype: Precision = None,
     device: Device = None,
     as_json: Json = False,

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from gpt2b_cli.flags import parse_flags, take_fields
 from gpt2b_cli.options import Json, Preset, Settings, parse_settings, print_report
-from gpt2b_cli.train import parse_flags, take_fields
 
 
 def inspect(
@@ -24,7 +24,7 @@ def inspect(
     The flags that matter are --max-length, --per-device-train-batch-size, --lora, --low-memory and its parts, --ema,
     --optim, --bf16, --offload, --fsdp, --fsdp-size, --tp-size and --pp-size.
     """
-    from modeling_gpt2b import GPT2BConfig
+    from modeling_gpt2b.configuration_gpt2b import GPT2BConfig, check_settings
     from modeling_gpt2b.training import Job
     from modeling_gpt2b.training.planning import describe, stored_config
 
@@ -35,5 +35,6 @@ def inspect(
         raise ValueError("Give either MODEL or --preset.")
     overrides = parse_settings(settings)
     config = GPT2BConfig.from_preset(preset, **overrides) if preset else stored_config(job["model"], overrides)
+    check_settings(overrides, config)
     lora_rank = job.get("lora_rank", Job.lora_rank) if job.get("lora") else 0
     print_report(describe(config, job.get("max_length"), lora_rank, values, processes, device), as_json)

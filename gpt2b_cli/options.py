@@ -4,12 +4,9 @@ import json
 import sys
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-
-if TYPE_CHECKING:
-    from modeling_gpt2b import GPT2BConfig
 
 
 class DType(StrEnum):
@@ -50,13 +47,6 @@ def parse_settings(settings: list[str] | None) -> dict[str, Any]:
             # "none" is a position type, and "None" is no value.
             fields[field] = text if text == "none" else _PYTHON_WORDS.get(text.lower(), text)
     return fields
-
-
-def preset_config(preset: str, settings: list[str] | None) -> "GPT2BConfig":
-    """The config that --preset and --set describe."""
-    from modeling_gpt2b import GPT2BConfig
-
-    return GPT2BConfig.from_preset(preset, **parse_settings(settings))
 
 
 def print_note(note: str) -> None:

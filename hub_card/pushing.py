@@ -1,28 +1,26 @@
 """`push`: check a folder, pick the model's files out of it, and upload them."""
 
-import json
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub.errors import HfHubHTTPError
 from transformers.dynamic_module_utils import get_relative_import_files
 
 import modeling_gpt2b
-from modeling_gpt2b.conversion.lazy import finite
+from modeling_gpt2b.conversion.lazy import finite, model_class
 from modeling_gpt2b.conversion.reading import Checkpoint, find_weight_files
 from modeling_gpt2b.conversion.sources import open_source
 from modeling_gpt2b.folders import MODEL_FILES, weight_files
+from modeling_gpt2b.pretrained import load_config
+from modeling_gpt2b.quantization import METHOD
 from modeling_gpt2b.saving import code_files
-from modeling_gpt2b.uploading import upload_model
+from modeling_gpt2b.stored_files import check_model_files, read_json
+from modeling_gpt2b.uploading import hub_refusal, upload_model
 
 _DOCUMENTS = r"README\.md|(LICENSE|NOTICE)(\.txt|\.md)?|.*\.gguf|(.*\.)?Modelfile"
-_REMEDIES = {
-    401: "Log in with `hf auth login`, or set HF_TOKEN.",
-    403: "Use a token that may write to it.",
-    429: "Too many requests: wait, then run this again.",
-}
 
 
 @dataclass
@@ -45,13 +43,15 @@ def push(
     path = Path(folder).expanduser()
     if not path.is_dir():
         raise FileNotFoundError(f"There is no folder {folder}. Give the folder that the model was saved in.")
+    check_model_files(path)
     files = _model_files(path)
     try:
         commit = upload_model(files, repo_id, private=private, token=token, commit_message=commit_message)
-    except HfHubHTTPError as error:
-        status = error.response.status_code
-        reason = _REMEDIES.get(status) or ("Run this again later." if status >= 500 else error.server_message or "")
-        raise OSError(f"The Hub answered {status} for {repo_id}, and the model was not uploaded. {reason}") from error
+    except (HfHubHTTPError, RuntimeError) as error:
+        answer = error.__cause__ if isinstance(error, RuntimeError) else error  # the client wraps a large file's error
+        if not isinstance(answer, HfHubHTTPError):
+            raise
+        raise hub_refusal(answer, f"{repo_id}, and the model was not uploaded") from error
     return Push(commit.commit_url, sorted(files))
 
 
@@ -61,7 +61,7 @@ def _model_files(folder: Path) -> dict[str, Path]:
     files |= {path.relative_to(folder).as_posix(): path for path in folder.glob("additional_chat_templates/*.jinja")}
     weights = [path for name, path in files.items() if name.startswith("adapter_model.")]
     if "config.json" in files:
-        config = json.loads(files["config.json"].read_bytes())
+        config = read_json(files["config.json"])
         weights += (shards := find_weight_files(str(folder)))  # of one layout, should an older one lie beside it
         files |= {path.name: path for path in shards}
         if len(shards) > 1 or "-of-" in shards[0].name:
@@ -69,14 +69,21 @@ def _model_files(folder: Path) -> dict[str, Path]:
             files[index] = folder / index
         if config.get("model_type") == "gpt2b":
             files |= _code(folder, config.get("auto_map") or {})
-            is_plain = hasattr(modeling_gpt2b, (config.get("architectures") or [""])[0])  # not a user's subclass
-            if is_plain and not config.get("quantization_config") and open_source(folder).checkpoint.was_wrapped:
-                raise ValueError(f"The keys in {folder} carry a wrapper's prefix. `gpt2b convert SRC DST` strips it.")
+            if hasattr(modeling_gpt2b, (config.get("architectures") or [""])[0]):  # not a user's subclass
+                _check_weights_fit(folder, config)
     elif not weights and not any(name.endswith(".gguf") for name in files):
         raise FileNotFoundError(f"{folder} holds no model: it has no config.json, adapter or GGUF file.")
     for name, read in Checkpoint(weights).weights.items():
         finite(read(), name)
     return files
+
+
+def _check_weights_fit(folder: Path, config: dict[str, Any]) -> None:
+    if quantization := config.get("quantization_config"):
+        if quantization.get("quant_method") == METHOD:  # loading maps the files, and reads only their headers
+            model_class(load_config(folder)).from_pretrained(folder)
+    elif open_source(folder).checkpoint.was_wrapped:
+        raise ValueError(f"The keys in {folder} carry a wrapper's prefix. `gpt2b convert SRC DST` strips it.")
 
 
 def _code(folder: Path, auto_map: dict[str, str]) -> dict[str, Path]:

@@ -2,13 +2,18 @@
 
 import difflib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields
+from numbers import Integral, Real
 from typing import Any
 
+import torch
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2CLS
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from .positions import SCHEMES, Scheme
+from .provenance import check_record
 
 _SHAPE_FIELDS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "max_position_embeddings")
 PRESETS: dict[str, dict[str, Any]] = {
@@ -26,7 +31,7 @@ CHOICES: dict[str, Collection[str]] = {
     "hidden_act": ACT2CLS,
     "norm_type": ("layernorm", "rmsnorm"),
     "norm_position": ("pre", "post"),
-    "position_embedding_type": ("learned", "sinusoidal", "rope", "alibi", "relative", "none"),
+    "position_embedding_type": SCHEMES,
     "init_strategy": ("default", "linear_decay", "sqrt_depth"),
     "init_method": (
         "normal",
@@ -43,6 +48,7 @@ CHOICES: dict[str, Collection[str]] = {
 DROPOUTS = ("embedding_dropout", "attention_dropout", "activation_dropout", "residual_dropout")
 _SIZES = ("vocab_size", "sliding_window", "attention_block_size", "num_experts_per_tok", *_SHAPE_FIELDS)
 _OPTIONAL_SIZES = ("intermediate_size", "head_dim", "num_key_value_heads", "num_experts", "cross_attention_hidden_size")
+_ROPE_NUMBERS = ("rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings")
 _GPT2_NAMES = {
     "n_layer": "num_hidden_layers",
     "n_embd": "hidden_size",
@@ -54,8 +60,28 @@ _GPT2_NAMES = {
     "embd_pdrop": "embedding_dropout",
     "resid_pdrop": "residual_dropout",
 }
-_MOST_LAYERS = 10_000
+# Larger sizes overflow a tensor's, or take long to lay out even on the meta device. Any other field's limit is _WIDEST.
+_WIDEST = 10**6
+_LARGEST = {"num_hidden_layers": 2000} | dict.fromkeys(
+    ("vocab_size", "max_position_embeddings", "sliding_window", "attention_block_size", "num_global_tokens"), 2**31 - 1
+)
 _GPT2_END_OF_TEXT = 50256
+
+
+def _check_size(name: str, value: Any, least: int = 1) -> None:
+    if type(value) is not int or value < least:
+        raise ValueError(f"`{name}` must be a whole number of at least {least}, but is {value!r}.")
+    if value > (most := _LARGEST.get(name, _WIDEST)):
+        raise ValueError(f"`{name}` must be at most {most:,}, but is {value:,}.")
+
+
+def check_settings(settings: Mapping[str, Any], *configs: "GPT2BConfig") -> None:
+    """Refuse a field that the user set by hand to no effect. Stored configs are free to carry such fields."""
+    for name, value in settings.items():
+        if value and all(name in config.idle_fields for config in configs):
+            raise ValueError(
+                f"`{name}` has no effect without {configs[0].idle_fields[name]}. Set that too, or drop it."
+            )
 
 
 class GPT2BConfig(PreTrainedConfig):
@@ -117,8 +143,12 @@ class GPT2BConfig(PreTrainedConfig):
     pad_token_id: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
+        check_record(kwargs.get("provenance"))
         self._check_other_keys(kwargs)
         self._check_sizes()
+        _check_size("num_labels", kwargs.get("num_labels") or 1)
+        if isinstance(self.dtype, str):
+            self._require("dtype", isinstance(getattr(torch, self.dtype, None), torch.dtype), "a type such as float32")
         if self.head_dim is None:
             if self.hidden_size % self.num_attention_heads:
                 raise ValueError(
@@ -136,6 +166,7 @@ class GPT2BConfig(PreTrainedConfig):
         self._require("rope_parameters", isinstance(self.rope_parameters, dict | None), "a dict")
         # Transformers fills in the defaults in place, and the caller's dict should not change.
         self.rope_parameters = dict(self.rope_parameters or {})
+        self._check_values()  # before Transformers trips over them
         super().__post_init__(**kwargs)
         self.validate()
         self.base_model_tp_plan = self._tensor_parallel_plan()
@@ -144,7 +175,7 @@ class GPT2BConfig(PreTrainedConfig):
         super().__setattr__(name, value)
         # Where all layers are of one type, the list follows a later change of their number.
         kinds = vars(self).get("layer_types") if name == "num_hidden_layers" else None
-        if kinds and len(set(kinds)) == 1 and type(value) is int and 0 < value <= _MOST_LAYERS:
+        if kinds and len(set(kinds)) == 1 and type(value) is int and 0 < value <= _LARGEST[name]:
             self.layer_types = [kinds[0]] * value
 
     @classmethod
@@ -168,14 +199,34 @@ class GPT2BConfig(PreTrainedConfig):
             self._check_rope()
 
     @property
+    def position_scheme(self) -> Scheme:
+        return SCHEMES[self.position_embedding_type]
+
+    @property
     def rotary_dim(self) -> int:
         """How many of a head's dimensions RoPE rotates."""
         return int(self.head_dim * self.rope_parameters.get("partial_rotary_factor", 1.0))
 
+    @property
+    def idle_fields(self) -> dict[str, str]:
+        """The fields that have no effect on this model, each with the setting that would give it one."""
+        kinds, has_rope = set(self.layer_types), self.position_embedding_type == "rope"
+        in_blocks = bool(kinds & {"block_sparse_attention", "axial_attention"})
+        conditions = [
+            ("rope_parameters rope_theta partial_rotary_factor", has_rope, "position_embedding_type=rope"),
+            ("norm_bias", self.norm_type == "layernorm", "norm_type=layernorm"),
+            ("num_experts_per_tok router_aux_loss_coef", self.num_experts is not None, "num_experts"),
+            ("sliding_window", "sliding_attention" in kinds, "sliding_attention in layer_types"),
+            ("attention_block_size", in_blocks, "block_sparse_attention or axial_attention in layer_types"),
+            ("num_global_tokens", "block_sparse_attention" in kinds, "block_sparse_attention in layer_types"),
+            ("cross_attention_hidden_size", self.add_cross_attention, "add_cross_attention=true"),
+        ]
+        return {name: setting for names, is_met, setting in conditions if not is_met for name in names.split()}
+
     def _tensor_parallel_plan(self) -> dict[str, str]:
         """How the decoder is split. Experts stay whole, and so do heads that each have their own score bias."""
         plan: dict[str, str] = {}
-        if self.position_embedding_type not in ("alibi", "relative"):
+        if self.position_scheme.bias is None:
             plan |= {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {"self_attn.o_proj": "rowwise"}
             plan |= {f"self_attn.{name}_norm": "replicated_with_grad_allreduce" for name in "qk" if self.qk_norm}
         if self.num_experts is None:
@@ -204,11 +255,8 @@ class GPT2BConfig(PreTrainedConfig):
 
     def _check_sizes(self) -> None:
         for name in _SIZES + tuple(name for name in _OPTIONAL_SIZES if getattr(self, name) is not None):
-            value = getattr(self, name)
-            self._require(name, type(value) is int and value >= 1, "a whole number of at least 1")
-        self._require("num_hidden_layers", self.num_hidden_layers <= _MOST_LAYERS, f"at most {_MOST_LAYERS}")
-        count = self.num_global_tokens
-        self._require("num_global_tokens", type(count) is int and count >= 0, "a whole number of at least 0")
+            _check_size(name, getattr(self, name))
+        _check_size("num_global_tokens", self.num_global_tokens, least=0)
 
     def _check_values(self) -> None:
         def number(name: str) -> float:
@@ -226,6 +274,10 @@ class GPT2BConfig(PreTrainedConfig):
             self._require(name, 0 < number(name) < math.inf, "a number above 0")
         self._require("survival_prob", 0 < number("survival_prob") <= 1, "above 0 and at most 1")
         self._require("router_aux_loss_coef", 0 <= number("router_aux_loss_coef") < math.inf, "at least 0")
+        for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            ids = getattr(self, name)
+            ids = ids if isinstance(ids, list | tuple) else [] if ids is None else [ids]
+            self._require(name, all(isinstance(each, Integral) for each in ids), "a token's id")
         kinds = self.layer_types
         self._require(
             "layer_types",
@@ -255,7 +307,10 @@ class GPT2BConfig(PreTrainedConfig):
         kinds = ["default", *ROPE_INIT_FUNCTIONS]
         rope = self.rope_parameters
         self._require("rope_parameters", rope["rope_type"] in kinds, "given a `rope_type` among " + ", ".join(kinds))
-        self._require("rope_parameters", rope["rope_theta"] > 0, "given a `rope_theta` above 0")
+        for key in [key for key in _ROPE_NUMBERS if key in rope]:
+            is_sound = isinstance(rope[key], Real) and 0 < rope[key] < 2**63
+            is_derived = (key, rope[key]) == ("factor", None) and rope["rope_type"] in ("yarn", "longrope")
+            self._require("rope_parameters", is_sound or is_derived, f"given a `{key}` above 0")
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
             raise ValueError(
                 f"`position_embedding_type`='rope' rotates pairs, but `head_dim` ({self.head_dim}) times the "
@@ -263,5 +318,9 @@ class GPT2BConfig(PreTrainedConfig):
             )
         try:
             self.validate_rope()
+            if rope["rope_type"] != "default":  # Transformers' validation lets most bad values through
+                ROPE_INIT_FUNCTIONS[rope["rope_type"]](self)
         except KeyError as missing:
             raise ValueError(f"`rope_parameters` is incomplete: {missing.args[0]}") from None
+        except (TypeError, ValueError, ArithmeticError, RuntimeError) as error:
+            raise ValueError(f"`rope_parameters` cannot be used, as {rope}: {error}") from None

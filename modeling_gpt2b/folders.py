@@ -10,6 +10,8 @@ from pathlib import Path
 
 # `Trainer` never uploads names that start with an underscore.
 STAGING_PREFIX = "_gpt2b-partial-"
+# Marks a staging folder as complete, and lists the older files that go when it moves in.
+_OUTDATED = ".outdated"
 
 
 def weight_files(variant: str | None = None) -> str:
@@ -32,6 +34,8 @@ def check_output_folder(folder: str | os.PathLike[str], overwrite: bool = False)
     path = Path(folder).expanduser()
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path} is a file. Name a folder to write into.")
+    if overwrite:  # before the folder is read as the source of its own conversion
+        _finish_moves(path)
     held = sorted(entry.name for entry in path.glob("*") if not entry.name.startswith(STAGING_PREFIX))
     if held and not overwrite:
         raise FileExistsError(
@@ -63,15 +67,17 @@ def staged_folder(folder: str | os.PathLike[str], stale: str = "") -> Iterator[P
     path = Path(folder)
     is_new = not path.exists()
     path.mkdir(parents=True, exist_ok=True)
+    _finish_moves(path)
     staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=path))  # inside, to be on the same file system
     try:
         yield staging
         written = set(os.listdir(staging))
-        outdated = [entry for entry in path.iterdir() if entry.name not in written and re.fullmatch(stale, entry.name)]
+        outdated = [name for name in os.listdir(path) if name not in written and re.fullmatch(stale, name)]
+        (staging / _OUTDATED).write_text("\n".join(outdated), encoding="utf-8")
         try:
-            _move_in(staging, path, outdated)
+            _move_in(staging)
         except KeyboardInterrupt:  # stopping now would leave a mixture of two models
-            _move_in(staging, path, outdated)
+            _move_in(staging)
             raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
@@ -79,12 +85,21 @@ def staged_folder(folder: str | os.PathLike[str], stale: str = "") -> Iterator[P
             path.rmdir()
 
 
-def _move_in(staging: Path, folder: Path, outdated: list[Path]) -> None:
-    for entry in list(staging.iterdir()):
+def _finish_moves(folder: Path) -> None:
+    """A process that was killed while its files moved in has left a mixture of two models, and the rest of the new."""
+    for mark in list(folder.glob(f"{STAGING_PREFIX}*/{_OUTDATED}")):
+        _move_in(mark.parent)
+        shutil.rmtree(mark.parent)
+
+
+def _move_in(staging: Path) -> None:
+    folder = staging.parent
+    for entry in [entry for entry in staging.iterdir() if entry.name != _OUTDATED]:
         if entry.is_dir():
             _remove(folder / entry.name)
         entry.replace(folder / entry.name)
-    for entry in outdated:
+    outdated = (staging / _OUTDATED).read_text(encoding="utf-8").splitlines()
+    for entry in [entry for entry in folder.iterdir() if entry.name in outdated]:
         _remove(entry)
 
 

@@ -1,14 +1,17 @@
 """Loading a model and its tokenizer by name, as the command line does."""
 
-import json
 import os
 from pathlib import Path
 
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import cached_file
 
+from .configuration_gpt2b import GPT2BConfig
 from .model_card import TOKENIZER_FILES
+from .stored_files import naming_damaged_files, read_json
+from .uploading import hub_refusal
 
 _WEIGHT_SUFFIXES = (".bin", ".ckpt", ".gguf", ".pt", ".pth", ".safetensors")
 
@@ -27,17 +30,37 @@ def model_name(name: str | os.PathLike[str]) -> str:
         )
     if not any(has_file(name, file) for file in ("config.json", "adapter_config.json", *TOKENIZER_FILES)):
         raise FileNotFoundError(
-            f"There is no folder {name}, and the Hub gave no model of that name. Check the spelling and the connection."
+            f"There is no folder {name}, and the Hub gave no model of that name. Check the spelling and the "
+            "connection, and for a private model, log in with `hf auth login`."
         )
     return name
 
 
+def _find(name: str, file: str) -> Path | None:
+    # Not Transformers' `cached_file`, which takes a file for absent when the Hub is merely failing.
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    try:
+        return Path(hf_hub_download(name, file))
+    except EntryNotFoundError as error:  # also raised for a file that is not in the cache, and cannot be asked for
+        if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code != 404:
+            raise hub_refusal(error.__cause__, f"{file} of {name}") from error
+    except HfHubHTTPError as error:
+        if isinstance(error, GatedRepoError) or not isinstance(error, RepositoryNotFoundError):
+            raise hub_refusal(error, f"{file} of {name}") from error
+    return None
+
+
 def has_file(name: str, file: str) -> bool:
     """Whether a folder or a Hub repository holds `file`."""
-    found = cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return found is not None
+    return _find(name, file) is not None
+
+
+def fetch(name: str, file: str) -> Path:
+    """The local path of a file in a folder or a Hub repository."""
+    if (path := _find(name, file)) is None:
+        raise FileNotFoundError(f"{name} has no {file}. Download or save the model again.")
+    return path
 
 
 def has_tokenizer(name: str) -> bool:
@@ -49,13 +72,34 @@ def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
     """The tokenizer in a folder or on the Hub, or that of an adapter's base. No code from there is run."""
     name = model_name(name)
     if not has_tokenizer(name) and has_file(name, "adapter_config.json"):
-        adapter = json.loads(Path(cached_file(name, "adapter_config.json")).read_bytes())
+        adapter = read_json(fetch(name, "adapter_config.json"))
         name = model_name(adapter.get("base_model_name_or_path") or name)
     if not has_tokenizer(name):
         raise FileNotFoundError(
             f"{name} has no tokenizer. Save one there with tokenizer.save_pretrained, or name one with --tokenizer."
         )
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if has_file(name, "config.json") and read_json(fetch(name, "config.json")).get("model_type") == "gpt2b":
+        load_config(name)  # AutoTokenizer would hide the reason why it is refused behind an error of its own
+    with naming_damaged_files(name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_config(name: str | os.PathLike[str]) -> GPT2BConfig:
+    """The config of a GPT-2B model in a folder or on the Hub."""
+    name = model_name(name)
+    if not has_file(name, "config.json"):
+        if has_file(name, "adapter_config.json"):
+            raise ValueError(f"{name} holds an adapter. Give the merged model, which PEFT's merge_and_unload() makes.")
+        raise FileNotFoundError(f"{name} has no config.json, so it is not a model's folder.")
+    model_type = read_json(fetch(name, "config.json")).get("model_type")
+    if model_type != GPT2BConfig.model_type:
+        raise ValueError(f"{name} is a {model_type or 'foreign'} model. Convert it first: gpt2b convert {name} FOLDER")
+    return AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def default_device() -> torch.device:
+    """The accelerator, if there is one."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def load_model(
@@ -64,12 +108,7 @@ def load_model(
     """A GPT-2B language model, or an adapter on one: in its stored dtype and on the accelerator, unless given."""
     name = model_name(name)
     if not has_file(name, "adapter_config.json"):
-        if Path(name).is_dir() and not has_file(name, "config.json"):
-            raise FileNotFoundError(f"{name} has no config.json, so it is not a model's folder.")
-        model_type = AutoConfig.from_pretrained(name, trust_remote_code=False).model_type
-        if model_type != "gpt2b":
-            raise ValueError(f"{name} is a {model_type} model. Convert it first: gpt2b convert {name} FOLDER")
-    device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        load_config(name)
     dtype = getattr(torch, dtype) if isinstance(dtype, str) and dtype != "auto" else dtype
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto", trust_remote_code=False)
-    return model.to(device)
+    return model.to(device or default_device())

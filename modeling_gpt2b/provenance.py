@@ -15,12 +15,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FORMAT_VERSION = 1
+from .stored_files import check_format
+
+FORMAT_VERSION = 1  # of the whole checkpoint: its config's fields and its tensors' names, as well as this record
 _SAMPLE_SIZE = 64
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 Step = dict[str, Any]
 NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+def check_record(record: Any) -> None:
+    """Refuse a config's `provenance` field if it is from a later format, or malformed."""
+    if isinstance(record, Mapping):
+        check_format("This model", record.get("version", 1), FORMAT_VERSION)
+        steps = record.get("steps") or []
+        if not isinstance(steps, list) or not all(isinstance(step, Mapping) and "event" in step for step in steps):
+            raise ValueError("The `provenance` in config.json is damaged. Restore that field, or remove it.")
 
 
 def stored_steps(record: Any) -> list[Step]:

@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .quantization_formats import FORMAT_VERSION
 from .quantization_layers import QuantizedEmbedding, QuantizedHead, QuantizedLinear, QuantizedMatrix
+from .stored_files import check_format
 
 METHOD = "gpt2b"
 # Each format of the blocks' weights, with that of the embedding and the head, which suffer more from rounding.
@@ -23,14 +24,15 @@ class GPT2BQuantizationConfig(QuantizationConfigMixin):
     """`format` is "int8", "int4" or "fp8"."""
 
     def __init__(self, format: str = "int8", format_version: int = FORMAT_VERSION, quant_method: str = METHOD) -> None:
-        if format_version not in range(1, FORMAT_VERSION + 1):
-            raise ValueError(
-                f"These weights have quantization `format_version` {format_version!r}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade gpt2b."
-            )
+        check_format("This model's quantization", format_version, FORMAT_VERSION)
         if format not in FORMATS:
             raise ValueError(f"The quantization `format` is {format!r}. Choose from {', '.join(FORMATS)}.")
         self.quant_method, self.format, self.format_version = METHOD, format, format_version
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        cls(format_version=config_dict.get("format_version", 1))  # first, since a later format may have other keys
+        return super().from_dict(config_dict, *args, **kwargs)
 
 
 def _replacement(module_name: str, shape: torch.Size, format: str) -> tuple[Any, str] | None:

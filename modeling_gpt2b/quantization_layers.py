@@ -3,6 +3,7 @@
 Their parameters are integers, whatever the bits mean, so that no cast of the model's dtype can round them.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ class QuantizedMatrix(nn.Module):
         for name, tensor in tensors.items():
             setattr(self, name, tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False))
 
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return dequantize_weight(self._tensors(), self.in_features, dtype)
 
     def _tensors(self) -> Projection:
@@ -86,6 +87,20 @@ class QuantizedLinear(QuantizedMatrix, nn.Linear):
 
     def __init__(self, dense: nn.Linear | nn.Embedding, format: str) -> None:
         self._allocate(dense, format)
+
+    @property
+    def W_q(self) -> Tensor:
+        """PEFT calls `dequantize()` on a layer that has this name, wherever it needs the dense weight, as for DoRA."""
+        return self.weight
+
+    def __getattr__(self, name: str) -> Any:
+        # PEFT's `merge` adds to the packed weight and fails on its shape. It offers no hook, so this reads the stack.
+        if name == "weight" and not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_name == "merge":
+            raise ValueError(
+                "An adapter cannot be merged into quantized weights. Load the base again, call its `dequantize()`, "
+                "and put the adapter on that."
+            )
+        return super().__getattr__(name)
 
     def projection(self) -> Projection:
         return self._tensors()
@@ -116,7 +131,7 @@ class QuantizedVocabulary(QuantizedMatrix):
         stored = _as_stored(*quantize_weight(dense, format, lambda rows: (rows - columns[0]) / columns[1]))
         return stored | {"columns": columns.view(torch.int32)}
 
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._restore(super().dequantize(torch.float32)).to(dtype)
 
     def _restore(self, rows: Tensor) -> Tensor:

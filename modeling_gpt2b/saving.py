@@ -95,7 +95,7 @@ def _calling_trainer() -> Any:
     trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
     frame = inspect.currentframe()
     while trainer_class and frame:
-        if frame.f_code.co_name == "_save" and isinstance(frame.f_locals.get("self"), trainer_class):
+        if frame.f_code.co_name in ("_save", "save_model") and isinstance(frame.f_locals.get("self"), trainer_class):
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
@@ -130,6 +130,12 @@ class SavingMixin(Base):
         """Give the card rows about the training that led to the present weights. A later call replaces them."""
         self._history.record_training(details, self.named_parameters())
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        # Inside a PeftModel or an EncoderDecoderModel, this is all that is asked of the model when `Trainer` saves.
+        if trainer := _calling_trainer():
+            hide_hub_token(trainer.args)
+        return super().state_dict(*args, **kwargs)
+
     def save_pretrained(
         self,
         save_directory: str | os.PathLike[str],
@@ -161,7 +167,7 @@ class SavingMixin(Base):
                     complete_checkpoint(staging, folder, provenance)
                 written = {name: folder / name for name in os.listdir(staging)}
             if trainer and trainer.args.push_to_hub and not is_adapter:
-                _prepare_trainer_push(folder, Path(trainer.args.output_dir))
+                prepare_trainer_push(folder, Path(trainer.args.output_dir))
             if push_to_hub:
                 _upload_saved(written, folder, kwargs)
         # Transformers' own barrier comes before the files are renamed.
@@ -191,7 +197,7 @@ class SavingMixin(Base):
             return as_record(steps, type(self)(copy.deepcopy(self.config)).num_parameters())
 
 
-def _prepare_trainer_push(checkpoint: Path, output_dir: Path) -> None:
+def prepare_trainer_push(checkpoint: Path, output_dir: Path) -> None:
     """`Trainer` copies a checkpoint's config and weights to `output_dir` and uploads that, so put the rest there."""
     if checkpoint.parent.resolve() == output_dir.resolve() and re.fullmatch(r"checkpoint-\d+", checkpoint.name):
         with staged_folder(output_dir) as staging:

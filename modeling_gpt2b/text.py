@@ -140,6 +140,15 @@ class ContinuationPrinter(TextStreamer):
         self._waiting = []
 
 
+def _refuse_nan(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """Greedy search would take NaN for the likeliest token, and write on."""
+    if not scores.amax() < torch.inf:
+        raise FloatingPointError(
+            "The model's output is NaN or Inf. `gpt2b diagnose` finds the layer; if it runs in float16, try bfloat16."
+        )
+    return scores
+
+
 def _generate(
     model: Any, tokenizer: PreTrainedTokenizerBase, ids: list[int], max_new_tokens: int, options: dict[str, Any]
 ) -> Any:
@@ -150,6 +159,7 @@ def _generate(
     defaults: dict[str, Any] = {"eos_token_id": stops, "pad_token_id": stops[0]} if stops else {}
     if options.get("stop_strings") or settings.stop_strings:
         defaults["tokenizer"] = tokenizer
+    options = options | {"logits_processor": [_refuse_nan, *(options.get("logits_processor") or [])]}
     return model.generate(
         inputs,
         attention_mask=torch.ones_like(inputs),

@@ -11,6 +11,19 @@ from huggingface_hub.errors import HfHubHTTPError
 from .folders import weight_files
 from .model_card import TOKENIZER_FILES, model_card, read_card
 
+_REMEDIES = {
+    401: "Log in with `hf auth login`, or set HF_TOKEN.",
+    403: "Use a token that has the right to it.",
+    429: "Too many requests: wait, then run this again.",
+}
+
+
+def hub_refusal(error: HfHubHTTPError, subject: str) -> OSError:
+    """The Hub's answer in one line, with its remedy."""
+    status = error.response.status_code
+    remedy = _REMEDIES.get(status) or ("Run this again later." if status >= 500 else error.server_message or "")
+    return OSError(f"The Hub answered {status} for {subject}. {remedy}")
+
 
 def upload_model(
     files: Mapping[str, Path],

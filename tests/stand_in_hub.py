@@ -130,25 +130,30 @@ class Handler(BaseHTTPRequestHandler):
         return self.send(content, 200, headers | {"ETag": f'"{hashlib.sha256(content).hexdigest()}"'})
 
 
+def log_in(url, home, monkeypatch):
+    """Point this process and its children at the stand-in, with `home` for their cache."""
+    variables = {"HF_ENDPOINT": url, "HF_HOME": home, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": 1}
+    for name, value in (variables | {"HF_HUB_OFFLINE": 0, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}).items():
+        monkeypatch.setenv(name, str(value))
+    # The client read those variables when it was imported.
+    for name, value in {
+        "ENDPOINT": url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+    monkeypatch.setattr(transformers.utils.hub, "_hf_api", None, raising=False)
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """The stand-in, with this process and its children logged in to it."""
     server = Hub()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    variables = {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": 1}
-    for name, value in (variables | {"HF_HUB_OFFLINE": 0, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}).items():
-        monkeypatch.setenv(name, str(value))
-    # The client read those variables when it was imported.
-    for name, value in {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"),
-        "HF_HUB_DISABLE_XET": True,
-        "HF_HUB_OFFLINE": False,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-    monkeypatch.setattr(transformers.utils.hub, "_hf_api", None, raising=False)
+    log_in(server.url, tmp_path / "hf", monkeypatch)
     yield server
     server.shutdown()
     server.server_close()

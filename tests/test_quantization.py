@@ -160,22 +160,23 @@ def test_a_quantized_checkpoint_runs_offloaded(tmp_path):
     assert_close(offloaded(ids).logits, model(ids).logits)
 
 
-@pytest.mark.parametrize("format", ["int4", "fp8"])
-def test_lora_trains_as_on_the_dequantized_model_and_reloads(tmp_path, format):
+@pytest.mark.parametrize(("format", "dora"), [("int4", False), ("fp8", False), ("int8", True)])
+def test_lora_trains_as_on_the_dequantized_model_and_reloads(tmp_path, format, dora):
     ids, gradients = random_ids(2, 8), []
     for base in (quantized(tmp_path, format).dequantize(), quantized(tmp_path, format)):
         torch.manual_seed(0)
-        model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).train()
+        model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, use_dora=dora)).train()
         model(ids, labels=ids).loss.backward()
         gradients.append([p.grad for p in model.parameters() if p.requires_grad])
-    assert len(gradients[0]) == 24
+    assert len(gradients[0]) == (36 if dora else 24)
     assert_close(*gradients)
     model.eval().save_pretrained(tmp_path / "adapter")
     reloaded = PeftModel.from_pretrained(quantized(tmp_path, format), tmp_path / "adapter")
     options = {"max_new_tokens": 12, "do_sample": False}
     assert torch.equal(reloaded.generate(ids, **options), model.generate(ids, **options))
-    with pytest.raises((RuntimeError, ValueError)):
-        reloaded.merge_and_unload()
+    for safe_merge in (False, True):
+        with pytest.raises(ValueError, match=r"cannot be merged.*dequantize"):
+            reloaded.merge_and_unload(safe_merge=safe_merge)
 
 
 def test_bad_requests_are_named(tmp_path):

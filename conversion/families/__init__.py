@@ -1,13 +1,13 @@
-"""The architectures that convert in and out. To add one, describe it in a file of its own and list it here."""
+"""The architectures that convert in and out. To add one, describe it as a `Family` in a new file here."""
 
-from .gpt2 import GPT2
-from .gpt_neox import GPT_NEOX
-from .llama import LLAMA
-from .mistral import MISTRAL
-from .mixtral import MIXTRAL
-from .mpt import MPT
-from .opt import OPT
-from .qwen2 import QWEN2
-from .qwen3 import QWEN3
+from importlib import import_module
+from pkgutil import iter_modules
 
-FAMILIES = {family.name: family for family in (GPT2, LLAMA, MISTRAL, QWEN2, QWEN3, MIXTRAL, GPT_NEOX, MPT, OPT)}
+from ..family import Family
+
+FAMILIES: dict[str, Family] = {
+    value.name: value
+    for file in iter_modules(__path__)
+    for value in vars(import_module(f".{file.name}", __name__)).values()
+    if isinstance(value, Family)
+}

@@ -119,8 +119,8 @@ def _string(value: Any, column: str, place: Place) -> str:
 def _list(value: Any, what: str, place: Place) -> list[Any]:
     try:
         value = json.loads(value) if value and isinstance(value, str) else value or []
-    except json.JSONDecodeError as error:
-        raise DataError(f"{place}: the {what} are not valid JSON ({error.msg}).") from None
+    except (RecursionError, ValueError) as error:
+        raise DataError(f"{place}: the {what} are not valid JSON ({error}).") from None
     if not isinstance(value, list):
         raise DataError(f"{place}: the {what} must be a list, not {str(value)[:60]}.")
     return value

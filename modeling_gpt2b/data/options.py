@@ -25,7 +25,7 @@ class ReadOptions:
     prompt_column: str | None = option(None, "Column that holds prompts (default: prompt).")
     completion_column: str | None = option(None, "Column that holds answers (default: completion).")
     messages_column: str | None = option(None, "Column that holds chats (default: messages).")
-    max_documents: int | None = option(None, "Read at most this many documents of a Hub dataset.")
+    max_documents: int | None = option(None, "Read at most this many documents of the files, and of each Hub dataset.")
 
     def __post_init__(self) -> None:
         if self.format not in ("auto", "text", "json", "csv", "tsv", "plain-tsv", "parquet"):

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ..loss import IGNORED
 from .corpus import Corpus
 from .encoding import UNSCORED
 
-IGNORED = -100
 MAX_HELD_OUT_TOKENS = 250_000  # enough to know a loss to about 0.01
 HELD_OUT_STRETCHES = 32
 

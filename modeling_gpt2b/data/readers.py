@@ -52,7 +52,7 @@ def read_file(path: Path, options: ReadOptions) -> Iterator[Example]:
             if kind == "text":
                 yield from _read_text(blocks, name, options.split_on)
             elif kind == "json":
-                yield from _read_json(blocks, name, columns)
+                yield from _read_json(blocks, name, columns, is_lines=inner_suffix in (".jsonl", ".ndjson"))
             else:
                 yield from _read_table(blocks, name, columns, kind)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
@@ -109,19 +109,36 @@ def _word_boundary(text: str, near: int) -> int:
     return next((match.start() for match in found if match), near)
 
 
-def _read_json(blocks: Iterator[str], name: str, columns: Columns) -> Iterator[Example]:
-    for line, row in _json_values(blocks, name):
-        if isinstance(row, dict) and not columns.find(row):  # {"data": [...]}
-            lists = [value for value in row.values() if value and isinstance(value, list)]
-            if len(lists) == 1 and isinstance(lists[0][0], dict) and columns.find(lists[0][0]):
-                for number, item in enumerate(lists[0], 1):
-                    yield columns.example(item, Place(name, number, f"line {line}, item"))
-                continue
-        yield columns.example(row, Place(name, line))
+def _read_json(blocks: Iterator[str], name: str, columns: Columns, is_lines: bool) -> Iterator[Example]:
+    values = _json_values(blocks, name)
+    first = list(itertools.islice(values, 2))
+    for line, row, in_array in itertools.chain(first, values):
+        is_row = not isinstance(row, dict) or columns.find(row)
+        is_whole_file = len(first) == 1 and not (in_array or is_lines)
+        # A row among others may well list its spans or replies. A whole file that does so can be read in two ways.
+        keys = _keys_of_rows(row, columns) if isinstance(row, dict) and (is_whole_file or not is_row) else []
+        if keys and is_row:
+            raise DataError(
+                f"{name} is a row itself, and also lists rows under {keys[0]!r}. To read that list, remove "
+                f"{' and '.join(map(repr, columns.find(row)[0].values()))} from the top. To read the one row, name the "
+                "file .jsonl."
+            )
+        if len(keys) == 1:  # {"data": [...]}
+            for number, item in enumerate(row[keys[0]], 1):
+                yield columns.example(item, Place(name, number, f"line {line}, item"))
+        else:
+            yield columns.example(row, Place(name, line))
 
 
-def _json_values(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
-    """The items of a JSON array, or values that follow one another as in JSON Lines, each with its first line."""
+def _keys_of_rows(value: dict[str, Any], columns: Columns) -> list[str]:
+    """The keys that hold lists of rows, and are not columns themselves."""
+    taken = {column for layout in columns.find(value) for column in layout.values()}
+    lists = {key: items for key, items in value.items() if items and isinstance(items, list) and key not in taken}
+    return [key for key, items in lists.items() if isinstance(items[0], dict) and columns.find(items[0])]
+
+
+def _json_values(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any, bool]]:
+    """The items of a JSON array, or values that follow one another as in JSON Lines: (line, value, is an item)."""
     decode = json.JSONDecoder().raw_decode
     held, start, line, in_array = "", 0, 1, False
     while True:
@@ -144,7 +161,11 @@ def _json_values(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any]]:
                 return
             cause = "the file ends too early" if error.pos == len(held) else error.msg.removesuffix(" at")
             raise DataError(f"{name}, line {line}: not valid JSON ({cause}). Mend or remove this row.") from None
-        yield line, value
+        except (RecursionError, ValueError):
+            raise DataError(
+                f"{name}, line {line}: this row nests too deeply or has a huge number. Remove it."
+            ) from None
+        yield line, value, in_array
         line, start = line + held.count("\n", start, end), end
 
 

@@ -53,6 +53,20 @@ class Source:
         return digest.hexdigest()
 
     def examples(self, tally: Tally) -> Iterator[Example]:
+        documents = 0
+        for example in self._file_examples(tally):
+            yield example
+            documents += getattr(example, "closes", True)
+            if documents == self.options.max_documents:
+                break
+        for name, (builder, split) in self._hub.items():
+            rows, columns = builder.as_streaming_dataset(split), Columns(self.options)
+            if self.options.max_documents:  # a sample should not be the start of the first file alone
+                rows = rows.shuffle(seed=0)
+            for number, row in enumerate(itertools.islice(rows, self.options.max_documents), 1):
+                yield columns.example(row, Place(name, number, "row"))
+
+    def _file_examples(self, tally: Tally) -> Iterator[Example]:
         for path, is_named in self._files.items():
             try:
                 yield from read_file(path, self.options)
@@ -60,12 +74,6 @@ class Source:
                 if is_named:
                     raise
                 tally.skip("binary or UTF-16 file", path)
-        for name, (builder, split) in self._hub.items():
-            rows, columns = builder.as_streaming_dataset(split), Columns(self.options)
-            if self.options.max_documents:  # a sample should not be the start of the first file alone
-                rows = rows.shuffle(seed=0)
-            for number, row in enumerate(itertools.islice(rows, self.options.max_documents), 1):
-                yield columns.example(row, Place(name, number, "row"))
 
 
 def _files_under(folder: Path) -> list[Path]:

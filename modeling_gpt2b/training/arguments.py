@@ -117,6 +117,7 @@ class GPT2BTrainingArguments(TrainingArguments):
             "fp16 works with neither bf16 weights nor a sharded model. Use bf16.": (
                 self.fp16 and (self.bf16_weights or self.is_sharded or shard_over_all)
             ),
+            "fp16 needs a GPU, and this run has none. Use bf16, or neither.": self.fp16 and self.use_cpu,
             "Activation checkpointing, which low_memory includes, leaves nothing to compress. Drop one of them.": (
                 self.compress_activations
                 and (self.gradient_checkpointing or self.__dict__.get("activation_checkpointing"))

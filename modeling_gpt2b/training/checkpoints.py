@@ -4,9 +4,10 @@ checkpoint-N/
     config.json, model.safetensors ...    a normal model, or a normal adapter
     state/NAME.pt                         the optimizer's state and the average of one weight, unsharded
     schedule.pt, trainer_state.json, scaler.pt
-    checkpoint.json                       the format's version, the run's settings, and every file's size
+    checkpoint.json                       the format's version, the run's settings, and a checksum of each file of state
 """
 
+import hashlib
 import json
 import os
 import re
@@ -17,10 +18,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
 from ..folders import STAGING_PREFIX
+from ..stored_files import check_format
 from .arguments import GPT2BTrainingArguments
 from .ema import WeightAverage
 from .parallel import Parallelism
@@ -34,6 +37,7 @@ DECIDING_ARGUMENTS = """
     max_grad_norm label_smoothing_factor neftune_noise_alpha ema ema_decay ema_every bf16_weights optimizer_bits
 """
 INCIDENTAL_FIELDS = r"_.*|.*_token_id|transformers_version|architectures|auto_map|provenance|use_cache|dtype"
+_STATE_SUFFIXES = (".safetensors", ".pt", ".json")  # the card, for one, may be edited
 _REMEDY = "Delete that folder to resume from the checkpoint before it, or to start again if there is none."
 
 
@@ -84,8 +88,9 @@ def new_checkpoint(folder: Path, facts: dict[str, Any], parallel: Parallelism) -
             parallel.wait()
             if parallel.rank == 0:
                 files = [path for path in sorted(staging.rglob("*")) if path.is_file()]
-                sizes = {path.relative_to(staging).as_posix(): path.stat().st_size for path in files}
-                manifest = {"version": FORMAT_VERSION, **facts, "files": sizes}
+                state = [path for path in files if path.suffix in _STATE_SUFFIXES]
+                checksums = {path.relative_to(staging).as_posix(): _checksum(path) for path in state}
+                manifest = {"version": FORMAT_VERSION, **facts, "files": checksums}
                 (staging / MANIFEST).write_text(json.dumps(manifest, indent=1))
                 for path in [*files, staging / MANIFEST]:
                     with path.open("rb+") as file:
@@ -127,10 +132,10 @@ def _other_run(folder: Path, changes: dict[str, tuple[Any, Any]]) -> OtherRunErr
 def _read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError):
-        raise ValueError(f"{folder} is incomplete or not GPT2BTrainer's: it has no {MANIFEST}. {_REMEDY}") from None
-    if manifest["version"] > FORMAT_VERSION:
-        raise ValueError(f"{folder} was written by a later release. Upgrade gpt2b to resume it.")
+        version = manifest["version"]
+    except (OSError, ValueError, LookupError, TypeError):
+        raise ValueError(f"{folder} is incomplete or not GPT2BTrainer's: no sound {MANIFEST}. {_REMEDY}") from None
+    check_format(folder, version, FORMAT_VERSION)
     return manifest
 
 
@@ -152,13 +157,21 @@ def keep_global_batch(folder: Path, args: GPT2BTrainingArguments) -> None:
         args.set_global_batch_size(manifest["global_batch_size"])
 
 
-def check_complete(folder: Path, manifest: dict[str, Any]) -> None:
+def check_resumable(folder: Path, manifest: dict[str, Any]) -> None:
     if "schedule.pt" not in manifest["files"]:
         raise OtherRunError(f"{folder} was saved with save_only_model, so it cannot be resumed. Use a new folder.")
-    for name, size in manifest["files"].items():
-        is_state = name.endswith((".safetensors", ".pt", ".json"))  # the card, for one, may be edited
-        if is_state and (not (folder / name).is_file() or (folder / name).stat().st_size != size):
-            raise ValueError(f"{folder} is incomplete: {name} is missing or has changed. {_REMEDY}")
+
+
+def check_contents(folder: Path, manifest: dict[str, Any]) -> None:
+    """Neither torch nor safetensors notices changed bytes within a tensor."""
+    for name, checksum in manifest["files"].items():
+        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
+            raise ValueError(f"{folder} is incomplete or damaged: {name} is missing or has changed. {_REMEDY}")
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:  # XXH3 is faster than a disk
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
 
 def save_state(

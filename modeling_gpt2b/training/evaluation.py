@@ -18,9 +18,9 @@ from transformers.utils.logging import tqdm
 from ..data import Source
 from ..data.corpus import Corpus
 from ..data.encoding import Encoder
-from ..data.packing import IGNORED, WindowCollator, read_window
+from ..data.packing import WindowCollator, read_window
 from ..data.tokenizer import check_vocabulary
-from ..loss import language_model_targets
+from ..loss import IGNORED, language_model_targets
 
 if TYPE_CHECKING:
     from .trainer import GPT2BTrainer
@@ -84,10 +84,10 @@ def evaluate(
 
 
 def check_length(config: Any, length: int, flag: str) -> None:
-    learned = getattr(config, "position_embedding_type", "learned") == "learned"
+    is_limited = config.position_scheme.is_limited if hasattr(config, "position_scheme") else True
     if length < 2:
         raise ValueError(f"{flag} must be at least 2, not {length}.")
-    if learned and length > config.max_position_embeddings:
+    if is_limited and length > config.max_position_embeddings:
         raise ValueError(f"{flag} is {length}, but the model has {config.max_position_embeddings} positions. Lower it.")
 
 

@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from ..configuration_gpt2b import GPT2BConfig
-from ..pretrained import has_file, model_name
+from ..pretrained import default_device, load_config
 from .arguments import fastest_precision
 from .evaluation import DEFAULT_CONTEXT, check_length
 from .memory import GIB, Setting, inference_memory, parameters_by_part, training_memory
@@ -15,11 +14,7 @@ BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}  # on each device at once
 
 
 def stored_config(name: str, overrides: dict[str, Any]) -> GPT2BConfig:
-    if has_file(model_name(name), "adapter_config.json") and not has_file(model_name(name), "config.json"):
-        raise ValueError(f"{name} holds an adapter. Give the merged model, which PEFT's merge_and_unload() makes.")
-    config = AutoConfig.from_pretrained(model_name(name), trust_remote_code=False)
-    if config.model_type != GPT2BConfig.model_type:
-        raise ValueError(f"{name} is a {config.model_type} model. Convert it first: gpt2b convert {name} FOLDER")
+    config = load_config(name)
     for field, value in overrides.items():
         if not hasattr(config, field):
             raise ValueError(f"--set: the config has no field {field!r}. docs/model.md lists the fields.")
@@ -50,8 +45,7 @@ def describe(
 ) -> dict[str, Any]:
     """Parameters by part, and GiB to run and to train. `arguments` are fields of `GPT2BTrainingArguments`."""
     arguments = arguments or {}
-    here = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    kind, length = torch.device(device or here).type, window_length(config, max_length)
+    kind, length = torch.device(device or default_device()).type, window_length(config, max_length)
     mixed = arguments.get("fp16") or arguments.get("bf16")
     if mixed is None:
         mixed = kind == "cuda" or fastest_precision(torch.device(kind), config.hidden_size) != "no"

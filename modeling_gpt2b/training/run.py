@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from transformers import PreTrainedTokenizerBase, set_seed
 from transformers.trainer_utils import HubStrategy, IntervalStrategy
 
-from ..configuration_gpt2b import GPT2BConfig
+from ..configuration_gpt2b import GPT2BConfig, check_settings
 from ..data import PreparedData, ReadOptions, Source, prepare_data, train_tokenizer
 from ..data.tokenizer import check_vocabulary, set_chat_template
 from ..folders import check_output_folder
@@ -135,6 +135,7 @@ def _config_and_tokenizer(job: Job, sources: list[Source]) -> tuple[GPT2BConfig,
         if job.preset
         else stored_config(str(job.model), job.overrides)
     )
+    check_settings(job.overrides, config)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{job.model} is quantized. Train the model that it was made from, then quantize the result.")
     if job.model and job.overrides and _shapes(config) != _shapes(stored_config(job.model, {})):

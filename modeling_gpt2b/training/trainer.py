@@ -19,7 +19,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..data import PackedDataset, WindowCollator
-from ..saving import _prepare_trainer_push
+from ..saving import prepare_trainer_push
 from . import checkpoints
 from .arguments import ADAPTER_RATE, FINE_TUNING_RATE, GPT2BTrainingArguments
 from .batches import fingerprint, training_loader
@@ -213,6 +213,7 @@ class GPT2BTrainer(Trainer):
         checkpoint, manifest = self.find_checkpoint(resume_from_checkpoint)
         self.monitor.ema = WeightAverage(self.trained_weights, args.ema_decay) if args.ema else None
         if checkpoint:
+            checkpoints.check_contents(checkpoint, manifest)
             args.eval_on_start = False
             if self.monitor.ema:
                 self.monitor.ema.updates = manifest["ema_updates"]
@@ -236,7 +237,7 @@ class GPT2BTrainer(Trainer):
         if existing:  # they are about to be rotated out, so they too must be this run's
             checkpoints.check_same_run(existing[0], self._facts)
         manifest = checkpoints.check_same_run(checkpoint, self._facts)
-        checkpoints.check_complete(checkpoint, manifest)
+        checkpoints.check_resumable(checkpoint, manifest)
         checkpoints.keep_global_batch(checkpoint, args)
         return checkpoint, manifest
 
@@ -276,7 +277,7 @@ class GPT2BTrainer(Trainer):
         if self.is_world_process_zero():
             if args.push_to_hub:
                 if not has_adapter(self.model):
-                    _prepare_trainer_push(folder, Path(args.output_dir))
+                    prepare_trainer_push(folder, Path(args.output_dir))
                 self._push_from_checkpoint(str(folder))
             checkpoints.rotate(folder, args.save_total_limit, state.best_model_checkpoint)
 

@@ -10,7 +10,6 @@ from checkpoints import CHAT_TEMPLATE, loaded, our_model, saved, small_tokenizer
 
 from gpt2b_cli import main
 from gpt2b_cli.options import parse_settings
-from modeling_gpt2b.conversion import TARGETS
 from modeling_gpt2b.text import Conversation
 
 
@@ -23,12 +22,6 @@ def test_help_imports_nothing_heavy():
     code = "import sys, gpt2b_cli; gpt2b_cli.main([]); print({'torch', 'transformers', 'rich'} & set(sys.modules))"
     output = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert "convert" in output and output.endswith("set()\n")
-
-
-def test_the_help_of_convert_lists_every_target(capsys):
-    assert main(["convert", "--help"]) == 0
-    text = capsys.readouterr().out
-    assert [target for target in TARGETS if target not in text] == []
 
 
 def test_settings_are_json_or_text():
@@ -63,6 +56,11 @@ def test_settings_are_json_or_text():
         ("convert stock model", 1, "--overwrite"),
         ("convert stock out --to bert", 1, "one of gpt2b"),
         ("convert stock out --to gguf --quantize fp8", 1, "int8, int4"),
+        ("inspect --preset tiny --set sliding_window=8", 1, "no effect without sliding_attention in layer_types"),
+        ("inspect model --set num_experts_per_tok=1", 1, "no effect without num_experts"),
+        ("diagnose --preset tiny --vary rope_theta=10,100", 1, "no effect without position_embedding_type=rope"),
+        ('train --preset tiny --data model --output-dir out --set rope_parameters={"rope_theta":9}', 1, "no effect"),
+        ("train --preset tiny --data model --output-dir out --fp16 --use-cpu", 1, "fp16 needs a GPU"),
         ("push missing me/model", 1, "no folder missing"),
     ],
 )
@@ -113,6 +111,20 @@ def test_chat_answers_each_line_and_starts_again_on_reset(folder, capsys, monkey
     monkeypatch.setattr(sys, "stdin", io.StringIO("the\r\n\ndog\n/reset\nthe\n/exit\nunread\n"))
     assert main(["chat", folder, "--max-new-tokens", "3"]) == 0
     assert capsys.readouterr().out == f"{first}\n{second}\n{first}\n"
+
+
+def test_a_piped_chat_passes_over_a_message_that_is_too_long(folder, capsys, monkeypatch):
+    reply = Conversation(our_model(), small_tokenizer(CHAT_TEMPLATE)).reply("the", 3)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("xyz" * 100 + "\nthe\n"))
+    assert main(["chat", folder, "--max-new-tokens", "3"]) == 1
+    output = capsys.readouterr()
+    assert output.out == f"\n{reply}\n" and "Shorten it" in output.err
+
+
+def test_a_setting_may_serve_only_some_of_the_models_compared(folder, capsys):
+    flags = f"--preset tiny --tokenizer {folder} --set vocab_size=320 --set rope_theta=99 --max-length 8"
+    assert main(["diagnose", *flags.split(), "--vary", "position_embedding_type=rope,alibi", "--json"]) in (0, 3)
+    assert len(json.loads(capsys.readouterr().out)) == 2
 
 
 def test_overwriting_a_folder_without_a_model_removes_nothing(folder, tmp_path):

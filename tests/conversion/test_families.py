@@ -7,6 +7,7 @@ import torch
 from checkpoints import (
     IDS,
     LLAMA_LIKE,
+    VOCABULARY,
     assert_same_logits,
     assert_same_tensors,
     loaded,
@@ -155,3 +156,27 @@ def test_an_export_is_exact_or_refused(tmp_path_factory, family, changed):
     else:
         assert json.loads((folder / "stock" / "config.json").read_text())["model_type"] == family
         assert_same_logits(loaded(folder / "stock"), ours)
+
+
+@settings(max_examples=30)
+@given(
+    st.sampled_from(list(FAMILIES)),
+    st.fixed_dictionaries(
+        {
+            "num_hidden_layers": st.integers(1, 3),
+            "num_attention_heads": st.sampled_from([2, 4]),
+            "hidden_size": st.sampled_from([32, 96]),
+            "vocab_size": st.integers(VOCABULARY, VOCABULARY + 40),
+            "tie_word_embeddings": st.booleans(),
+        }
+    ),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    st.sampled_from([20_000, 10**9]),
+)
+def test_any_shape_type_and_sharding_comes_back_bit_for_bit(tmp_path_factory, family, shape, dtype, shard_bytes):
+    folder, stock = tmp_path_factory.mktemp("round-trip"), stock_model(family, **shape).to(dtype)
+    if family == "opt":  # these two rows are never read, and so not kept
+        stock.model.decoder.embed_positions.weight.data[:2] = 0
+    convert(saved(stock, folder / "stock", max_shard_size=shard_bytes), folder / "ours")
+    convert(folder / "ours", folder / "back", to=family, verify=False)
+    assert_same_tensors(stored(folder / "stock"), stored(folder / "back"))

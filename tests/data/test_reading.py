@@ -7,6 +7,7 @@ import lzma
 import re
 
 import pyarrow
+import pyarrow.csv
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
@@ -49,6 +50,8 @@ FILES = {
     "indented.json": json.dumps(ROWS, indent=2),
     "strings.json": json.dumps(TEXTS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
+    "tagged.json": json.dumps({"tags": ["a"], "authors": [{"name": "b"}], "data": ROWS}),
+    "spans.json": "\n".join(json.dumps(row | {"spans": [{"text": "a"}]}) for row in ROWS),
     "a.csv": table(),
     "semicolons.csv": "sep=;\n" + table(";"),
     "titled.csv": "My export,\n,\n" + table(header=("ID", " Text ")) + ",\n\n",
@@ -113,6 +116,9 @@ def test_folders_and_globs_skip_hidden_and_binary_files(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2: not valid JSON"),
         ("a.json", '[{"text": "a"},\n', "ends too early"),
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}\n', r"line 2: no column.*\['body'\].*--text-column"),
+        ("a.json", '{"text": "About", "data": [{"text": "a"}]}', "also lists rows under 'data'.*remove 'text'"),
+        pytest.param("a.jsonl", '"a"\n' + '{"a":' * 10**5, "line 2: this row nests too deeply", id="deep"),
+        pytest.param("a.jsonl", '{"id": ' + "9" * 10**4 + "}", "line 1: .*huge number", id="long"),
         ("a.jsonl", '{"prompt": "a"}\n', "line 1: no column"),
         ("a.jsonl", '{"text": ["a"]}\n', "line 1: 'text' must hold text"),
         ("a.jsonl", '{"text": "\\ud83d"}\n', "line 1: 'text' holds half a character"),
@@ -166,3 +172,70 @@ def test_a_tool_call_that_the_template_drops_is_refused(tmp_path, bpe, prepare):
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}]
     with pytest.raises(DataError, match="tool calls"):
         prepare(write(tmp_path, "a.jsonl", json.dumps({"messages": turns})))
+
+
+def test_a_lone_line_may_list_its_spans(tmp_path):
+    assert texts(write(tmp_path, "a.jsonl", '{"text": "a b", "spans": [{"text": "a"}]}')) == ["a b"]
+
+
+def test_max_documents_counts_whole_documents_across_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(readers, "BLOCK", 8)
+    parts = texts(write(tmp_path, "a.txt", "word " * 20), write(tmp_path, "b.jsonl", JSONL), max_documents=2)
+    assert len(parts) > 2 and "".join(parts) == "word " * 20 + TEXTS[0]
+
+
+WRITERS = {
+    "a.jsonl": lambda rows: "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode(),
+    "a.json": lambda rows: json.dumps({"data": rows}, indent=1).encode(),
+    "a.jsonl.gz": lambda rows: gzip.compress(WRITERS["a.jsonl"](rows), mtime=0),
+    "a.csv": lambda rows: written_by(pyarrow.csv.write_csv, rows),
+    "a.parquet": lambda rows: written_by(pyarrow.parquet.write_table, rows),
+}
+
+
+def written_by(writer, rows):
+    writer(pyarrow.Table.from_pylist(rows), out := io.BytesIO())
+    return out.getvalue()
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r")), min_size=1))
+def test_any_text_is_read_as_it_was_written(tmp_path_factory, name, documents):
+    rows = [{"id": number, "text": document} for number, document in enumerate(documents)]
+    assert texts(write(tmp_path_factory.mktemp("any"), name, WRITERS[name](rows))) == documents
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@settings(max_examples=100)
+@given(
+    st.integers(0, 2000),
+    st.sampled_from([0, 1, 9, 10**4]),
+    st.binary(max_size=3) | st.text('"\\,\n[]{}').map(str.encode),
+)
+def test_a_damaged_file_gives_text_or_is_named(tmp_path_factory, name, place, removed, inserted):
+    data = bytearray(WRITERS[name](ROWS))
+    data[place % len(data) : place % len(data) + removed] = inserted
+    try:
+        assert all(isinstance(text, str) for text in texts(write(tmp_path_factory.mktemp("damaged"), name, data)))
+    except DataError as error:
+        assert name in str(error)
+
+
+KEYS = st.sampled_from(["text", "prompt", "completion", "messages", "role", "content", "tools", "tool_calls", "data"])
+VALUES = st.recursive(
+    st.none() | st.integers(0, 1) | st.sampled_from(["", "a", "user", "assistant", "[1]"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+TURNS = st.fixed_dictionaries(
+    {"role": st.sampled_from(["user", "assistant"])}, optional={"content": VALUES, "tool_calls": VALUES}
+)
+
+
+@settings(max_examples=150)
+@given(st.dictionaries(KEYS, VALUES | st.lists(TURNS, max_size=3), max_size=3), st.sampled_from(["a.json", "a.jsonl"]))
+def test_a_row_of_any_form_is_read_or_named(tmp_path_factory, row, name):
+    try:
+        assert read(write(tmp_path_factory.mktemp("row"), name, json.dumps(row)))
+    except DataError as error:
+        assert name in str(error)

@@ -4,10 +4,18 @@ import os
 
 import pytest
 import torch
+from accelerate import init_empty_weights
 from checkpoints import loaded, our_model, saved, stored
 from safetensors.torch import save_file
+from torch._subclasses import FakeTensorMode
 
-from modeling_gpt2b import GPT2BForCausalLM, GPT2BForSequenceClassification, GPT2BForTokenClassification, GPT2BModel
+from modeling_gpt2b import (
+    GPT2BConfig,
+    GPT2BForCausalLM,
+    GPT2BForSequenceClassification,
+    GPT2BForTokenClassification,
+    GPT2BModel,
+)
 
 
 def rewrite(folder, rename):
@@ -84,3 +92,15 @@ def test_a_truncated_pickle_is_named(tmp_path):
     os.truncate(tmp_path / "pytorch_model.bin", 5000)
     with pytest.raises(OSError, match=r"pytorch_model\.bin is truncated"):
         loaded(tmp_path)
+
+
+def test_an_argument_may_leave_layers_out_or_resize_a_tensor(tmp_path):
+    saved(our_model(), tmp_path)
+    assert len(loaded(tmp_path, num_hidden_layers=1).model.layers) == 1
+    assert loaded(tmp_path, vocab_size=9, ignore_mismatched_sizes=True).lm_head.weight.shape == (9, 64)
+
+
+@pytest.mark.parametrize("empty", [lambda: torch.device("meta"), init_empty_weights, FakeTensorMode])
+def test_a_model_that_takes_no_memory_may_be_of_any_size(empty):
+    with empty():
+        assert GPT2BModel(GPT2BConfig(num_hidden_layers=100, num_experts=16)).num_parameters() > 8e10

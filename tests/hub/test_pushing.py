@@ -11,9 +11,10 @@ import torch
 from checkpoints import IDS, assert_same_logits, contents, loaded, our_model, saved, small_tokenizer, untrained_model
 from huggingface_hub import HfApi, ModelCard
 from stand_in_hub import TOKEN
-from transformers import Trainer, TrainingArguments
+from transformers import EncoderDecoderModel, Trainer, TrainingArguments
 
 from gpt2b_cli import main
+from modeling_gpt2b import GPT2BModel
 from modeling_gpt2b.hub_card import push
 from modeling_gpt2b.saving import AUTO_MAP, code_files
 
@@ -158,15 +159,16 @@ def test_nan_is_named_and_nothing_is_created(hub, tmp_path):
     assert not hub.commits
 
 
-@pytest.mark.parametrize(("path", "status"), [("create", 401), ("commit", 429), ("commit", 500)])
-def test_a_refusal_is_one_line_and_a_second_run_completes(hub, path, status, tmp_path, capsys):
-    folder = saved(our_model(), tmp_path / "model")
-    before = contents(folder)
-    hub.refusal = path, status
-    assert main(["push", str(folder), "me/model"]) == 1
-    output = "".join(capsys.readouterr())
-    assert output.splitlines()[-1].startswith(f"gpt2b: error: The Hub answered {status}") and TOKEN not in output
-    assert contents(folder) == before
-    hub.refusal = None
-    assert main(["push", str(folder), "me/model"]) == 0
-    assert_same_logits(loaded("me/model"), our_model())
+@pytest.mark.parametrize("wrapper", ["adapter", "encoder-decoder"])
+def test_a_plain_trainer_stores_no_token_beside_a_wrapped_model(wrapper, tmp_path):
+    if wrapper == "adapter":
+        peft = pytest.importorskip("peft")
+        model = peft.get_peft_model(our_model(), peft.LoraConfig())
+    else:
+        model = EncoderDecoderModel(
+            encoder=our_model(GPT2BModel, is_causal=False), decoder=our_model(add_cross_attention=True)
+        )
+    arguments = TrainingArguments(tmp_path / "run", use_cpu=True, report_to=[], hub_token=TOKEN)
+    Trainer(model, arguments).save_model()
+    assert torch.load(tmp_path / "run" / "training_args.bin", weights_only=False).hub_token is None
+    assert arguments.hub_token == TOKEN

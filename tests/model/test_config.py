@@ -1,7 +1,9 @@
+import json
+
 import pytest
 import torch
 from helpers import VARIANTS, tiny_config
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
@@ -82,22 +84,61 @@ def test_an_encoder_cannot_be_a_language_model():
         GPT2BForCausalLM(tiny_config(is_causal=False))
 
 
-@given(
-    st.sampled_from([name for name in GPT2BConfig.__annotations__ if not name.endswith("_token_id")]),
+JUNK = (
     st.none()
     | st.booleans()
     | st.integers(-2, 9)
+    | st.integers(min_value=2**31)
     | st.floats()
     | st.text(max_size=3)
-    | st.lists(st.integers(), max_size=2),
+    | st.lists(st.integers() | st.text(max_size=1) | st.just([]), max_size=2)
+    | st.dictionaries(st.text(max_size=1), st.integers(), max_size=1)
 )
+FIELDS = list(GPT2BConfig.__annotations__)
+
+
+def assert_runs(config):
+    output = AutoModel.from_config(config)(torch.zeros(1, 2, dtype=torch.long))
+    assert output[0].shape[:2] == (1, 2)
+
+
+@pytest.mark.parametrize("name", FIELDS)
+@settings(max_examples=15)
+@given(JUNK)
 def test_any_value_builds_a_model_or_is_refused_by_name(name, value):
     try:
         config = tiny_config(**{name: value})
     except ValueError as error:
         assert f"`{name}`" in str(error)
     else:
-        assert AutoModel.from_config(config)(torch.zeros(1, 1, dtype=torch.long))[0].shape[:2] == (1, 1)
+        assert_runs(config)
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from(["default", "linear", "dynamic", "yarn", "llama3"]),
+    st.sampled_from(["rope_type", "rope_theta", "factor", "partial_rotary_factor", "low_freq_factor", "beta_fast"]),
+    JUNK,
+)
+def test_any_rope_parameter_builds_a_model_or_is_refused_by_name(kind, key, value):
+    rope = {"rope_type": kind, "factor": 2.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, key: value}
+    try:
+        config = tiny_config(position_embedding_type="rope", rope_parameters=rope)
+    except ValueError as error:
+        assert "`rope_parameters`" in str(error)
+    else:
+        assert_runs(config)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from(list(VARIANTS.values())), min_size=2, max_size=3))
+def test_any_mix_of_options_survives_json_or_names_both_fields(variants):
+    try:
+        config = tiny_config(**{name: value for options in variants for name, value in options.items()})
+    except ValueError as error:
+        assert sum(f"`{name}`" in str(error) for name in FIELDS) == 2
+    else:
+        assert GPT2BConfig.from_dict(json.loads(config.to_json_string())).to_dict() == config.to_dict()
 
 
 @pytest.mark.parametrize(("name", "meant"), [("n_layer", "num_hidden_layers"), ("hiden_size", "hidden_size")])

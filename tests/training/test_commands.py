@@ -11,7 +11,7 @@ from stand_in_hub import TOKEN, hub  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gpt2b_cli import main
-from gpt2b_cli.train import parse_flags
+from gpt2b_cli.flags import parse_flags
 from modeling_gpt2b import GPT2BConfig
 from modeling_gpt2b.data.tokenizer import PLAIN_CHAT_TEMPLATE
 from modeling_gpt2b.training import memory, run

@@ -86,7 +86,7 @@ def test_small_updates_are_not_lost_in_a_bf16_checkpoint(tmp_path, bf16_weights)
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"optim": "muon"}, {"optim": "adafactor"}, {"bf16": True}, {"fp16": True}, {"low_memory": True}],
+    [{"optim": "muon"}, {"optim": "adafactor"}, {"bf16": True}, {"low_memory": True}],
     ids=str,
 )
 def test_each_option_learns(tmp_path, arguments):

@@ -139,9 +139,17 @@ def test_an_incomplete_checkpoint_is_refused(folder, command, gpt2b, name):
     assert "incomplete" in gpt2b(command(folder), fails=True)
 
 
+@pytest.mark.parametrize("name", ["state/model.embed_tokens.weight.pt", "model.safetensors"])
+def test_one_changed_bit_is_noticed(folder, command, gpt2b, name):
+    data = bytearray((folder / "checkpoint-6" / name).read_bytes())
+    data[len(data) // 2] ^= 1
+    (folder / "checkpoint-6" / name).write_bytes(data)
+    assert f"{name} is missing or has changed" in gpt2b(command(folder), fails=True)
+
+
 def test_a_later_format_is_refused(folder, command, gpt2b):
     (folder / "checkpoint-6" / "checkpoint.json").write_text(json.dumps({"version": 99}))
-    assert "later release" in gpt2b(command(folder, "--overwrite"), fails=True)
+    assert "format 99" in gpt2b(command(folder, "--overwrite"), fails=True)
 
 
 @pytest.mark.parametrize("limit", [50_000, 600_000], ids=["weights", "optimizer"])

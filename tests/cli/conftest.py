@@ -1,0 +1,1 @@
+from stand_in_hub import hub  # noqa: F401
