@@ -13,7 +13,7 @@ import typer
 from docs.pages import ROOT
 
 from gpt2b_cli import app
-from gpt2b_cli.train import parse_flags
+from gpt2b_cli.flags import parse_flags
 
 
 class Parsed(Exception):

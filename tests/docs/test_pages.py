@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from docs.checks import check, check_gpt2b
-from docs.follow import NOT_CODE
+from docs.checks import check_gpt2b
+from docs.follow import NOT_CODE, follow
 from docs.pages import PAGES, ROOT, blocks, commands, tokens
 
 PAGES_WITH_CODE = [page for page in PAGES if any(block.language not in NOT_CODE for block in blocks(page))]
@@ -17,18 +17,14 @@ def each(paths):
     return pytest.mark.parametrize("page", paths, ids=[path.name for path in paths])
 
 
-def follow(page, *flags):
-    command = [sys.executable, "-m", "docs.follow", page, *flags]
-    return subprocess.run(command, input=b"What is the capital of France?\n", timeout=900).returncode
-
-
 def inline(page, kind):
     return [child for token in tokens(page) for child in token.children or [] if child.type == kind]
 
 
 @each(PAGES_WITH_CODE)
 def test_the_blocks_run_in_order(page, desk, size):
-    assert follow(page, *["--real-sizes"] * (size == "real")) == 0
+    command = [sys.executable, "-m", "docs.follow", page, *(["--real-sizes"] if size == "real" else [])]
+    assert subprocess.run(command, input=b"What is the capital of France?\n", timeout=900).returncode == 0
 
 
 def test_the_demo(desk, capsys):
@@ -47,11 +43,22 @@ def test_the_launch_files_and_their_commands_parse(page, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "command", ["gpt2b generate base --promt Hi", "gpt2b train --lora-rnak 4", "make tests-gpu", "pip install .[flesh]"]
+    ("text", "complaint"),
+    [
+        ("```python\nprint(model)\n```", "model"),
+        ("```bash\nfalse | cat\n```", "false"),
+        ("```bash\nmake tests-gpu\n```", "tests-gpu"),
+        ("```bash\npip install .[flesh]\n```", "flesh"),
+        ("```\ngpt2b --help\n```", "Nothing tests"),
+        ("<!-- not run: slow -->\n```bash\ngpt2b generate base --promt Hi\n```", "promt"),
+        ("<!-- not run: slow -->\n```bash\ntorchrun -m gpt2b_cli train --lora-rnak 4\n```", "rnak"),
+        ("<!-- not run: slow -->\n```python\n1 / 0\nfrom modeling_gpt2b import GPT3B\n```", "GPT3B"),
+    ],
 )
-def test_a_mistake_is_noticed_in_a_command_that_is_not_run(command):
-    with pytest.raises(Exception, match=command.split()[-1].strip(".[]") + "|--promt|--lora-rnak"):
-        check(command.split())
+def test_a_wrong_block_is_noticed(text, complaint, tmp_path):
+    (tmp_path / "page.md").write_text(text)
+    with pytest.raises(Exception, match=complaint):
+        follow(tmp_path / "page.md")
 
 
 @each(PAGES)
