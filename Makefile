@@ -10,7 +10,7 @@ BASE = .venv/.base
 DEV = .venv/.dev
 endif
 
-.PHONY: demo test test-slow test-oldest test-gpu bench-gpu lint
+.PHONY: demo test test-slow test-oldest test-transformers test-gpu bench-gpu lint
 
 demo: $(BASE)
 	$(PYTHON) examples/demo.py
@@ -24,6 +24,9 @@ test-slow: $(DEV)
 test-oldest: $(DEV)
 	$(PYTHON) -m pip install -q --upgrade --no-deps --target .venv-oldest $(OLDEST) httpx httpcore
 	PYTHONPATH=$(CURDIR)/.venv-oldest PYTEST_ADDOPTS="-p no:huggingface_hub" $(MAKE) test
+
+test-transformers: $(DEV)
+	OMP_NUM_THREADS=1 $(PYTHON) tests/ecosystem/run_common_suite.py
 
 test-gpu: $(DEV)
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/gpu

@@ -11,7 +11,7 @@ from studies import parser, save
 
 from modeling_gpt2b import GPT2BConfig, GPT2BModel
 from modeling_gpt2b.configuration_gpt2b import DROPOUTS
-from modeling_gpt2b.diagnostics.plots import grid, line_style
+from modeling_gpt2b.diagnostics.figures import grid, line_style
 
 LENGTHS = (512, 1024, 2048, 4096, 8192, 16384)
 LONGEST_EAGER = 4096  # its memory is four times as much at each further length

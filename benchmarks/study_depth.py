@@ -5,7 +5,7 @@ from typing import Any
 from studies import parser, save, train
 
 from modeling_gpt2b.diagnostics import plot_study
-from modeling_gpt2b.diagnostics.plots import grid
+from modeling_gpt2b.diagnostics.figures import grid
 
 SCHEDULE: dict[str, Any] = {"steps": 250, "batch_size": 8, "evaluations": 2}
 SCALES = [1.0, 0.707, 0.102]  # none, √0.5, and 1/√(2 × 48)

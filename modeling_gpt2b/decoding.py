@@ -167,6 +167,7 @@ class DecodingMixin(GenerationMixin):
             and type(model_kwargs[CACHE_NAME]) is DynamicCache
             and prepares is GenerationMixin.prepare_inputs_for_generation
             and not (config.output_attentions or config.output_hidden_states)
+            and not self._option("output_router_logits", None)
             and (input_ids.device == self.device or self.device.type == "meta")
         )
 

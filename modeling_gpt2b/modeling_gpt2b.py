@@ -25,7 +25,7 @@ from .masks import Mask, Pattern, cross_attention_mask, self_attention_mask
 from .moe import router_statistics
 from .norms import build_norm
 from .ops import compute_dtype, drop, normalize, project
-from .outputs import GPT2BCausalLMOutput, GPT2BModelOutput, Record, gather
+from .outputs import GPT2BCausalLMOutput, GPT2BModelOutput, Record, chosen_states, gather
 from .registration import register
 from .saving import SavingMixin
 from .versions import CACHE_NAME, cache_field, take_cache
@@ -50,6 +50,9 @@ class GPT2BPreTrainedModel(SavingMixin, LoadingMixin, PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         if not (self.config.tie_word_embeddings and module is self.get_output_embeddings()):
             initialize(self.config, module)
+
+    def _option(self, name: str, given: Any) -> Any:
+        return getattr(self.config, name, False) if given is None else given
 
     def _check_and_adjust_attn_implementation(self, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
         if attn_implementation is not None and "flash" in attn_implementation:
@@ -96,7 +99,7 @@ class GPT2BModel(GPT2BPreTrainedModel):
         encoder_hidden_states: Tensor | None = None,
         encoder_attention_mask: Tensor | None = None,
         output_attentions: bool | None = None,
-        output_hidden_states: bool | None = None,
+        output_hidden_states: bool | int | list[int] | None = None,
         output_router_logits: bool | None = None,
         **kwargs: Any,
     ) -> GPT2BModelOutput:
@@ -124,13 +127,13 @@ class GPT2BModel(GPT2BPreTrainedModel):
         hidden = self._add_positions(inputs_embeds, position_ids)
         rotation = None if self.rotary_emb is None else self.rotary_emb(position_ids)
 
-        wants_attentions = config.output_attentions if output_attentions is None else output_attentions
-        wants_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        records = [Record(wants_attentions) for _ in self.layers] if wants_attentions or output_router_logits else []
+        wants_attentions = self._option("output_attentions", output_attentions)
+        wants_routers = self._option("output_router_logits", output_router_logits)
+        kept = chosen_states(self._option("output_hidden_states", output_hidden_states), len(self.layers) + 1)
+        records = [Record(wants_attentions) for _ in self.layers] if wants_attentions or wants_routers else []
         states = []
         for index, (block, kind) in enumerate(zip(self.layers, self._layer_types(), strict=True)):
-            if wants_states:
-                states.append(hidden)
+            states.append(hidden if kept and index in kept else None)
             hidden = block(
                 hidden,
                 encoder_hidden_states,
@@ -142,13 +145,14 @@ class GPT2BModel(GPT2BPreTrainedModel):
                 **({} if config._attn_implementation in ("sdpa", "eager", FLASH) else kwargs),
             )
         hidden = normalize(self.norm, hidden)
+        states.append(hidden if kept and len(states) in kept else None)
 
         return GPT2BModelOutput(
             last_hidden_state=hidden,
-            hidden_states=(*states, hidden) if wants_states else None,
+            hidden_states=None if kept is None else tuple(states),
             attentions=gather(records, "attentions"),
             cross_attentions=gather(records, "cross_attentions"),
-            router_logits=gather(records, "router_logits") if output_router_logits else None,
+            router_logits=gather(records, "router_logits") if wants_routers else None,
             **cache_field(cache),
         )
 
@@ -240,6 +244,7 @@ class GPT2BForCausalLM(GPT2BPreTrainedModel, DecodingMixin, GenerationMixin):
         total, ignore_index = kwargs.pop("num_items_in_batch", None), kwargs.pop("ignore_index", IGNORED)
         # Not in the signature, where `Trainer` would take it for a second label and stop evaluating.
         shift_labels = kwargs.pop("shift_labels", None)
+        output_router_logits = self._option("output_router_logits", output_router_logits)
         scores = labels is not None or shift_labels is not None
         balances = self.config.num_experts is not None and scores and self.training
         outputs = self.model(

@@ -1,5 +1,6 @@
 """What the models return, and what a block reports on the way."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -18,6 +19,13 @@ class Record:
 
 def gather(records: list[Record], name: str) -> tuple[Tensor, ...] | None:
     return tuple(value for record in records if (value := getattr(record, name)) is not None) or None
+
+
+def chosen_states(request: bool | int | Sequence[int], count: int) -> set[int] | None:
+    """Which of `count` hidden states `output_hidden_states` asks for: all, none, or some by index."""
+    if isinstance(request, bool | None):
+        return set(range(count)) if request else None
+    return {index % count for index in ([request] if isinstance(request, int) else request) if -count <= index < count}
 
 
 @dataclass

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checkpoints import saved, small_tokenizer
+from docs.pages import ROOT, blocks
 from helpers import VARIANTS, assert_close, packed, random_ids, tiny_model
 from transformers import AttentionInterface, AutoModel, ContinuousBatchingConfig, GenerationConfig
 
@@ -95,7 +96,7 @@ def serving(folder, *flags):
     [[], ["--continuous-batching", "--cb-num-blocks", "32", "--cb-max-batch-tokens", "64"]],
     ids=["plain", "batching"],
 )
-def test_an_openai_client_gets_generates_text_as_a_stream(flags, tmp_path):
+def test_an_openai_client_gets_generates_text_as_a_stream(flags, tmp_path, capsys):
     tokenizer, messages = small_tokenizer(TEMPLATE), [{"role": "user", "content": "the cat"}]
     model = tiny_model(vocab_size=len(tokenizer), eos_token_id=0)
     # Only tokens that are whole characters, since a stream and `decode` differ on broken ones.
@@ -109,4 +110,7 @@ def test_an_openai_client_gets_generates_text_as_a_stream(flags, tmp_path):
             model=folder, messages=messages, max_tokens=12, temperature=0, stream=True
         )
         pieces = [piece for chunk in stream if chunk.choices and (piece := chunk.choices[0].delta.content)]
+        (recipe,) = (block.text for block in blocks(ROOT / "docs/ecosystem.md") if "import OpenAI" in block.text)
+        exec(recipe.replace("http://localhost:8000/v1", str(client.base_url)).replace('"assistant"', repr(folder)), {})
+    assert capsys.readouterr().out
     assert len(pieces) > 1 and "".join(pieces) == expected

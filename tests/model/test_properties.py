@@ -22,7 +22,10 @@ ROPES = [
 configs = st.fixed_dictionaries(
     {
         **{name: st.booleans() for name in SWITCHES.split()},
-        **{name: st.sampled_from(CHOICES[name]) for name in ("norm_type", "norm_position", "position_embedding_type")},
+        **{
+            name: st.sampled_from([*CHOICES[name]])
+            for name in ("norm_type", "norm_position", "position_embedding_type")
+        },
         "hidden_act": st.sampled_from(["gelu", "gelu_new", "relu", "silu", "mish"]),
         "hidden_size": st.sampled_from([20, 64]),
         "head_dim": st.sampled_from([8, 12]),
