@@ -21,7 +21,7 @@ from .reading import Checkpoint, find_weight_files
 from .tensors import import_tensors
 
 _GPT2_TOKENIZER = "openai-community/gpt2"
-_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_experts", "num_local_experts")
+_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_experts", "num_local_experts", "num_labels")
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,7 @@ def _open_transformers(folder: str, fields: dict[str, Any], file: Path | None) -
         if isinstance(fields.get(name), int) and fields[name] > max(len(checkpoint.weights), 1024):
             raise ValueError(f"The config has {name}={fields[name]}, but there are {len(checkpoint.weights)} tensors.")
 
-    # A stock language model has no labels, and Transformers would make up a name for each.
-    dropped = ("auto_map",) if fields["model_type"] == "gpt2b" else ("auto_map", "num_labels")
-    fields = {name: value for name, value in fields.items() if name not in dropped}
+    fields = {name: value for name, value in fields.items() if name != "auto_map"}
     if fields["model_type"] == "mistral" and "layer_types" in fields:  # Transformers loads this as Ministral
         raise ValueError("GPT-2B cannot express this mistral model's layer_types, so it is not converted.")
     config: Any = AutoConfig.for_model(**fields)

@@ -26,10 +26,12 @@ def inspect(
     """
     from modeling_gpt2b.configuration_gpt2b import GPT2BConfig, check_settings
     from modeling_gpt2b.training import Job
+    from modeling_gpt2b.training.arguments import check_counts
     from modeling_gpt2b.training.planning import describe, stored_config
 
     words = context.args
     values = parse_flags(["--model", *words] if words and not words[0].startswith("-") else words)
+    check_counts(values)
     job = take_fields(values, Job)
     if (preset is None) == ("model" not in job):
         raise ValueError("Give either MODEL or --preset.")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .configuration_gpt2b import GPT2BConfig
+from .quantization import GPT2BQuantizationConfig
 from .stored_files import check_weights_file, naming_damaged_files, read_json
 
 try:
@@ -68,7 +69,13 @@ class LoadingMixin(Base):
     ) -> Any:
         for path in checkpoint_files or []:
             check_weights_file(path)
+        # With a quantizer, Transformers 5.17 takes tensors of any shape, and our kernels would read past their ends.
+        is_quantized = isinstance(getattr(model.config, "quantization_config", None), GPT2BQuantizationConfig)
+        shapes = {name: weight.shape for name, weight in model.named_parameters()} if is_quantized else {}
         loading_info, offloaded = super()._load_pretrained_model(model, state_dict, checkpoint_files, *args, **kwargs)
+        for name, shape in shapes.items():
+            if (found := model.get_parameter(name).shape) != shape:
+                loading_info.mismatched_keys.add((name, found, shape))
         if checkpoint_files:
             folder = Path(checkpoint_files[0]).parent
             if (settings := folder / "generation_config.json").is_file():

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
@@ -43,8 +43,13 @@ def _find(name: str, file: str) -> Path | None:
     try:
         return Path(hf_hub_download(name, file))
     except EntryNotFoundError as error:  # also raised for a file that is not in the cache, and cannot be asked for
-        if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code != 404:
-            raise hub_refusal(error.__cause__, f"{file} of {name}") from error
+        is_known_absent = try_to_load_from_cache(name, file) is not None
+        if (
+            isinstance(answer := error.__cause__, HfHubHTTPError)
+            and answer.response.status_code != 404
+            and not is_known_absent
+        ):
+            raise hub_refusal(answer, f"{file} of {name}") from error
     except HfHubHTTPError as error:
         if isinstance(error, GatedRepoError) or not isinstance(error, RepositoryNotFoundError):
             raise hub_refusal(error, f"{file} of {name}") from error

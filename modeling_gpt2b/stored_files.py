@@ -7,11 +7,22 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from .folders import MODEL_FILES
+
+_PARSING_ERRORS = (
+    SafetensorError,
+    UnpicklingError,
+    json.JSONDecodeError,
+    UnicodeDecodeError,
+    LookupError,
+    TypeError,
+    AttributeError,
+)
 
 
 def check_format(what: object, version: Any, newest: int) -> None:
@@ -79,7 +90,7 @@ def naming_damaged_files(folder: str | os.PathLike[str] | None) -> Iterator[None
     """If loading from `folder` fails to parse something, look for the file that is to blame."""
     try:
         yield
-    except (SafetensorError, json.JSONDecodeError, UnicodeDecodeError, LookupError, TypeError, AttributeError):
+    except _PARSING_ERRORS:
         if folder:
             check_model_files(folder)
         raise

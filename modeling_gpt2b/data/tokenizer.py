@@ -13,6 +13,7 @@ from .sources import Source
 
 END_OF_TEXT = "<|endoftext|>"
 SAMPLE_CHARACTERS = 200_000_000  # BPE keeps every distinct word in memory, and learns little from more
+LARGEST_VOCABULARY = 10**7  # the trainer reserves room for all of it, and aborts the process if it cannot
 # Needs no new tokens, so it suits a base model.
 PLAIN_CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
@@ -24,8 +25,11 @@ PLAIN_CHAT_TEMPLATE = (
 def train_tokenizer(sources: Sequence[Source], vocab_size: int) -> PreTrainedTokenizerBase:
     """Byte-level BPE, which can write any text in any language."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    if vocab_size <= len(alphabet):
-        raise DataError(f"A vocabulary of {vocab_size} is too small: 256 bytes and an end token need at least 257.")
+    if not len(alphabet) < vocab_size <= LARGEST_VOCABULARY:
+        raise DataError(
+            f"A vocabulary has 257 to {LARGEST_VOCABULARY:,} tokens (256 bytes and an end token come first), "
+            f"not {vocab_size:,}."
+        )
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

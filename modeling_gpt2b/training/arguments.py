@@ -3,8 +3,9 @@
 import math
 import os
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import TrainingArguments
@@ -22,6 +23,14 @@ LOW_MEMORY = {
     "gradient_checkpointing": True,
     "activation_checkpointing": True,
 }
+
+
+def check_counts(values: Mapping[str, Any]) -> None:
+    """Of the settings in `values`, those that count something must be positive."""
+    counts = "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps ema_every lora_rank"
+    for name in [*counts.split(), "max_nonfinite_steps", "fsdp_size", "tp_size", "pp_size"]:
+        if values.get(name, 1) < 1:
+            raise ValueError(f"{name} must be at least 1, not {values[name]}.")
 
 
 @dataclass(repr=False)  # Transformers' own repr hides the token
@@ -97,10 +106,7 @@ class GPT2BTrainingArguments(TrainingArguments):
             self.lr_scheduler_kwargs = {"min_lr_rate": FLOOR}
 
     def _check(self, shard_over_all: bool) -> None:
-        counts = "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps ema_every"
-        for name in [*counts.split(), "max_nonfinite_steps", "fsdp_size", "tp_size", "pp_size"]:
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}.")
+        check_counts(vars(self))
         compact = self.bf16_weights or self.optimizer_bits == 8
         problems = {
             f"learning_rate must be finite and not negative, not {self.learning_rate}.": (

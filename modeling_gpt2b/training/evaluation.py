@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from accelerate.data_loader import IterableDatasetShard
-from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils.logging import tqdm
@@ -20,7 +18,7 @@ from ..data.corpus import Corpus
 from ..data.encoding import Encoder
 from ..data.packing import WindowCollator, read_window
 from ..data.tokenizer import check_vocabulary
-from ..loss import IGNORED, language_model_targets
+from ..loss import IGNORED, language_model_targets, summed_loss
 
 if TYPE_CHECKING:
     from .trainer import GPT2BTrainer
@@ -64,9 +62,9 @@ def evaluate(
             model.eval()
             try:
                 for windows in _batches(_sliding_windows(corpus, context, min(stride, context - 1))):
-                    losses = _losses(model, corpus, windows)
-                    nats += losses.double().sum().item()
-                    progress.update(len(losses))
+                    summed, count = _score(model, corpus, windows)
+                    nats += summed
+                    progress.update(count)
             finally:
                 model.train(was_training)
     if not math.isfinite(nats):
@@ -109,20 +107,20 @@ def _batches(windows: Iterator[Window]) -> Iterator[list[Window]]:
             del pending[-rows:]
 
 
-def _losses(model: Any, corpus: Corpus, windows: list[Window]) -> Tensor:
+def _score(model: Any, corpus: Corpus, windows: list[Window]) -> tuple[float, int]:
+    """The summed loss, and the number of targets."""
     batch = WindowCollator()([read_window(corpus, window.start, window.end) for window in windows])
     targets = batch["labels"][:, 1:]
     for row, window in enumerate(windows):
         targets[row, : window.first_scored - window.start - 1] = IGNORED
     scored_columns = (targets != IGNORED).any(dim=0).nonzero()
     if not len(scored_columns):
-        return torch.zeros(0)
+        return 0.0, 0
     targets = targets[:, int(scored_columns[0]) :].to(model.device)
     # Padding is on the right, where no real token looks.
     inputs = batch["input_ids"][:, :-1].to(model.device)
     logits = model(input_ids=inputs, logits_to_keep=targets.shape[1], use_cache=False).logits
-    losses = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-    return losses[targets.flatten() != IGNORED]
+    return summed_loss(logits, targets).item(), int((targets != IGNORED).sum())
 
 
 @torch.no_grad()

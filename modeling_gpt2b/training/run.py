@@ -33,6 +33,7 @@ from .trainer import GPT2BTrainer
 from .weights import add_lora, load_base, weights_fingerprint
 
 EVALUATION_SHARE = 0.05  # of the tokens trained on: what one evaluation of a split made here may cost
+LARGEST_BATCH = 10**6  # windows: `Trainer` holds a whole step's in memory
 
 
 def train(job: Job, args: GPT2BTrainingArguments, given: Collection[str] = ()) -> dict[str, Any]:
@@ -171,6 +172,11 @@ def _size_the_run(job: Job, args: GPT2BTrainingArguments, given: Collection[str]
         if "gradient_accumulation_steps" in given:
             raise ValueError("--batch-tokens sets the accumulation. Drop --gradient-accumulation-steps.")
         args.set_global_batch_size(max(round(token_count(job.batch_tokens) / length / processes), 1) * processes)
+    if args.global_batch_size > LARGEST_BATCH:
+        raise ValueError(
+            f"One step would take {args.global_batch_size:,} windows, and the most is {LARGEST_BATCH:,}. Lower the "
+            "batch. The length of the whole run is --train-tokens."
+        )
     if existing := checkpoints.list_checkpoints(args.output_dir):  # on other processes, the batch stays as it was
         checkpoints.keep_global_batch(existing[-1], args)
     if job.train_tokens:

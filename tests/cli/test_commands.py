@@ -61,6 +61,8 @@ def test_settings_are_json_or_text():
         ("diagnose --preset tiny --vary rope_theta=10,100", 1, "no effect without position_embedding_type=rope"),
         ('train --preset tiny --data model --output-dir out --set rope_parameters={"rope_theta":9}', 1, "no effect"),
         ("train --preset tiny --data model --output-dir out --fp16 --use-cpu", 1, "fp16 needs a GPU"),
+        ("inspect model --tp-size 0", 1, "tp_size must be at least 1"),
+        ("inspect model --lora-rank -1", 1, "lora_rank must be at least 1"),
         ("push missing me/model", 1, "no folder missing"),
     ],
 )

@@ -115,3 +115,12 @@ def test_a_refused_download_is_not_taken_for_a_missing_file(paths, status, refus
 def test_a_token_in_the_wrong_place_is_not_quoted_back(hub, capsys):
     assert main(["train", "--token", TOKEN]) == 2
     assert_no_token("".join(capsys.readouterr()))
+
+
+def test_a_cached_model_runs_while_the_hub_fails(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    small_tokenizer().push_to_hub("me/model")
+    our_model().push_to_hub("me/model")
+    for refusal in (None, (".", 500)):
+        hub.refusal = refusal
+        assert main(["generate", "me/model", "--prompt", "a", "--max-new-tokens", "1"]) == 0
