@@ -27,15 +27,29 @@ def checkpoint(folder: Path, model: str, precision: str, stock: bool = False) ->
         return path
     is_preset = "/" not in model
     if is_preset and precision == "bf16" and not stock:
-        torch.manual_seed(0)
-        config = GPT2BConfig.from_preset(model, activation_dropout=0.0)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
-        AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(path)
-        return path
+        return _write_random(path, model, torch.bfloat16)
     source = checkpoint(folder, model, "bf16") if is_preset else model
     target = "gpt2b" if not stock else "gpt2" if is_preset else AutoConfig.from_pretrained(model).model_type
     quantize = None if precision in DTYPES else precision
     convert(source, path, to=target, dtype=DTYPES.get(precision), quantize=quantize, verify=False)
+    return path
+
+
+def untuned_checkpoint(depth: int = 1, stock: bool = False) -> Path:
+    """A shape that no kernel was tuned to, with `depth` times its 8 layers."""
+    path = FOLDER / f"untuned-{depth}{'-stock' if stock else ''}"
+    if stock and not path.exists():
+        convert(untuned_checkpoint(depth), path, to="gpt2", verify=False)
+    elif not path.exists():
+        _write_random(path, "124m", torch.float32, num_hidden_layers=8 * depth, hidden_size=600, num_attention_heads=10)
+    return path
+
+
+def _write_random(path: Path, preset: str, dtype: torch.dtype, **overrides: Any) -> Path:
+    torch.manual_seed(0)
+    config = GPT2BConfig.from_preset(preset, activation_dropout=0.0, **overrides)
+    AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(path)
+    AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(path)
     return path
 
 

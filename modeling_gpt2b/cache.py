@@ -46,6 +46,15 @@ class GrowingLayer(DynamicLayer):
         self._views = self.keys, self.values = self._buffers[0][:, :, :total], self._buffers[1][:, :, :total]
         return self.keys, self.values
 
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Beam search. The room goes along, or the next token would copy every key a second time."""
+        if self._buffers is None or not self._has_room(held := self.get_seq_length()):
+            return super().reorder_cache(beam_idx)
+        with torch.inference_mode(False):
+            keys, values = (buffer.index_select(0, beam_idx.to(buffer.device)) for buffer in self._buffers)
+        self._buffers = keys, values
+        self.hold(held)
+
     def __copy__(self) -> "GrowingLayer":
         """A fork shares what is held, and never the room behind it."""
         fork = GrowingLayer()
@@ -53,7 +62,7 @@ class GrowingLayer(DynamicLayer):
         return fork
 
     def _has_room(self, total: int) -> bool:
-        """False also once a crop or beam search has replaced the views: others may still hold the old ones."""
+        """False also once a crop has replaced the views: others may still hold the old ones."""
         untouched = self.keys is self._views[0] and self.values is self._views[1]
         return untouched and self._buffers is not None and total <= self._buffers[0].shape[2]
 

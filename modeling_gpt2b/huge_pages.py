@@ -14,7 +14,7 @@ _advise = ctypes.CDLL(None).madvise if sys.platform == "linux" and hasattr(mmap,
 
 def prefer_huge_pages(tensor: Tensor) -> Tensor:
     """Advise the system about a tensor that is about to be written whole. It is free to ignore this."""
-    if _advise is not None and tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and tensor.is_contiguous():
+    if tensor.nbytes >= 2 * _HUGE_PAGE and _advise is not None and tensor.is_cpu and tensor.is_contiguous():
         start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
         _advise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.data_ptr() + tensor.nbytes - start), mmap.MADV_HUGEPAGE)
     return tensor

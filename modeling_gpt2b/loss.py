@@ -25,6 +25,7 @@ except ImportError:
 
 IGNORED = -100
 _CHUNK_ROWS = {"cpu": 512, "cuda": 4096}
+_CACHED_LOGITS = 2**19
 # The gradient is formed before any loss scale is known. This power of two keeps it clear of float16's underflow.
 _HEADROOM = 1024.0
 
@@ -64,8 +65,15 @@ def per_target(summed: Tensor, targets: Tensor, total: Tensor | int | None) -> T
 
 
 def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return F.cross_entropy(wide.flatten(0, -2), targets.flatten().to(logits.device), reduction="sum")
+    def score(rows: Tensor, wanted: Tensor) -> Tensor:
+        return F.cross_entropy(rows.to(torch.promote_types(rows.dtype, torch.float32)), wanted, reduction="sum")
+
+    logits, targets = logits.flatten(0, -2), targets.flatten().to(logits.device)
+    if logits.requires_grad or not (logits.is_cpu and is_ordinary(logits)) or len(logits) != len(targets):
+        return score(logits, targets)
+    # Evaluation takes the scored rows a few at a time, so that their float32 copies stay in the cache.
+    pieces = (targets != IGNORED).nonzero()[:, 0].split(max(1, _CACHED_LOGITS // logits.shape[1]))
+    return torch.stack([score(logits.index_select(0, rows), targets[rows]) for rows in pieces]).sum()
 
 
 def fused_head_and_loss(head: nn.Module, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:

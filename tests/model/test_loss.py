@@ -146,3 +146,12 @@ def test_classifiers_ignore_padding(side):
     )
     assert_close(sequences(**batch).logits[1], sequences.score(sequences.model(rows[1][None])[0][0, -1]))
     assert_close(tokens(**batch).logits[1, batch["attention_mask"][1].bool()], tokens(rows[1][None]).logits[0])
+
+
+@pytest.mark.parametrize("ignored", [slice(0), slice(3, 9), slice(None)])
+def test_the_loss_without_gradients_is_taken_in_pieces(ignored, monkeypatch):
+    monkeypatch.setattr("modeling_gpt2b.loss._CACHED_LOGITS", 300)
+    model, ids = tiny_model(), random_ids(2, 11)
+    labels = ids.clone()
+    labels[:, ignored] = -100
+    assert_close(torch.no_grad()(model)(ids, labels=labels).loss, model(ids, labels=labels).loss)
