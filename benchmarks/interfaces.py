@@ -8,7 +8,6 @@ import copy
 import tempfile
 from collections.abc import Callable
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -115,7 +114,7 @@ class Side:
         return self._pipeline("feature-extraction", size, return_tensors=True)
 
     def from_pretrained(self, size: int) -> Job:
-        """With one pass, since weights are only mapped. The size is the depth, here and in the next three."""
+        """With one pass, since weights are only mapped. The size is the depth, here and in the next four."""
         return torch.no_grad()(lambda: self._load(size)(random_text(1, 4)))
 
     def from_config(self, size: int) -> Job:
@@ -123,7 +122,13 @@ class Side:
         return partial(AutoModelForCausalLM.from_config, config, dtype=self.dtype)
 
     def save_pretrained(self, size: int) -> Job:
-        return partial(self._load(size).save_pretrained, Path(SCRATCH.name, str(id(self))))
+        model = self._load(size)
+        return lambda: model.save_pretrained(tempfile.mkdtemp(dir=SCRATCH.name))
+
+    def save_over_a_model(self, size: int) -> Job:
+        job = partial(self._load(size).save_pretrained, tempfile.mkdtemp(dir=SCRATCH.name))
+        job()
+        return job
 
     def deepcopy(self, size: int) -> Job:
         return partial(copy.deepcopy, self._load(size))

@@ -4,6 +4,7 @@ It uses Transformers' logits processors, stopping criteria, streamers and caches
 the stock loop does, and hands over to that loop whatever it does not cover.
 """
 
+import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,7 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.cache_utils import Cache, DynamicCache
-from transformers.generation import GenerateDecoderOnlyOutput, PromptLookupCandidateGenerator
+from transformers.generation import (
+    GenerateDecoderOnlyOutput,
+    PromptLookupCandidateGenerator,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from .cache import let_grow, static_capacity
 from .checks import past_context, wrong_mask_length
@@ -26,12 +32,23 @@ except ImportError:
     can_replay = None  # type: ignore[assignment]
 
 _COVERED_INPUTS = {CACHE_NAME, "attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
+_COVERED_INPUTS |= {"tokenizer"}  # left among the inputs by `stop_strings`
 
 
 def _draw(scores: Tensor) -> Tensor:
     # A GPU's generator cannot be used while another thread captures a graph.
     with capturing if scores.is_cuda else nullcontext():
         return scores.softmax(dim=-1).multinomial(1)[:, 0]
+
+
+def _process(processors: LogitsProcessorList, ids: Tensor, scores: Tensor) -> Tensor:
+    """Apply the processors. Top-p sorts its scores, so on a CPU it is shown only the tokens that top-k has left."""
+    kinds = [type(processor) for processor in processors]
+    if not (scores.is_cpu and kinds[-2:] == [TopKLogitsWarper, TopPLogitsWarper]):
+        return processors(ids, scores)
+    scores = LogitsProcessorList(processors[:-1])(ids, scores)
+    left = (scores.amax(dim=0) != -math.inf).nonzero()[:, 0]
+    return scores.index_copy_(1, left, processors[-1](ids, scores[:, left]))
 
 
 class Steps:
@@ -140,7 +157,7 @@ class DecodingMixin(GenerationMixin):
             logits = logits.to(ids.device, torch.float32, copy=True)
             if all_logits is not None:
                 all_logits += (logits.clone(),)
-            scores = logits_processor(ids, logits)
+            scores = _process(logits_processor, ids, logits)
             if all_scores is not None:
                 all_scores += (scores,)
             tokens = _draw(scores) if config.do_sample else scores.argmax(dim=-1)

@@ -134,10 +134,12 @@ class _HeadAndLoss(torch.autograd.Function):
         wide = torch.promote_types(padded.dtype, torch.float32)
         loss = hidden.new_zeros((), dtype=wide)
         grad_hidden = _empty(hidden, hidden.shape, wide)
-        grad_weight = _empty(padded, padded.shape, wide) if ctx.needs_input_grad[1] else None
+        step = _CHUNK_ROWS[hidden.device.type]
+        # One chunk is smaller than the weight's gradient. So it is kept, and that is formed once, already scaled.
+        ctx.defers = ctx.needs_input_grad[1] and hidden.is_cpu and len(hidden) <= step
+        grad_weight = _empty(padded, padded.shape, wide) if ctx.needs_input_grad[1] and not ctx.defers else None
         cross_entropy = gpu_cross_entropy if has_triton(hidden.device) else cross_entropy_in_place
         cross_entropy = cpu_cross_entropy if _has_cpu_kernels(padded) else cross_entropy
-        step = _CHUNK_ROWS[hidden.device.type]
         room = _empty(hidden, (min(step, len(hidden)), len(padded)), padded.dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), step):
@@ -149,15 +151,21 @@ class _HeadAndLoss(torch.autograd.Function):
                 _add_product(grad_hidden[rows], logits, padded, first=True)
                 if grad_weight is not None:
                     _add_product(grad_weight, logits.T, chunk, first=start == 0)
-        ctx.save_for_backward(grad_hidden, None if grad_weight is None else grad_weight[: len(weight)])
+        ctx.save_for_backward(grad_hidden, grad_weight, *((room, hidden) if ctx.defers else ()))
+        ctx.vocab_size, ctx.dtype = len(weight), weight.dtype
         return loss
 
     @staticmethod
     @first_order_only(WITHOUT_LABELS)
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        scale = grad / _HEADROOM
-        grads = (
-            None if saved is None else torch.mul(saved, scale, out=_empty(saved, saved.shape, saved.dtype))
-            for saved in ctx.saved_tensors
+        scale, saved = grad / _HEADROOM, ctx.saved_tensors
+        grad_hidden, grad_weight = (
+            None if part is None else torch.mul(part, scale, out=_empty(part, part.shape, part.dtype))
+            for part in saved[:2]
         )
-        return *grads, None, None
+        if ctx.defers:
+            grad_logits, hidden = saved[2:]
+            grad_weight = _empty(hidden, (grad_logits.shape[1], hidden.shape[1]), ctx.dtype)
+            with torch.autocast("cpu", enabled=False):
+                _add_product(grad_weight, grad_logits.T, (hidden * scale).to(grad_logits.dtype), first=True)
+        return grad_hidden, None if grad_weight is None else grad_weight[: ctx.vocab_size], None, None

@@ -4,7 +4,7 @@ import pytest
 import torch
 from checkpoints import small_tokenizer
 from helpers import VARIANTS, assert_close, cache_of, padded, random_ids, stock_twin, tiny_model
-from transformers import DynamicCache, TextIteratorStreamer, pipeline
+from transformers import DynamicCache, GenerationMixin, TextIteratorStreamer, pipeline
 
 ROWS = [random_ids(1, length, seed=length)[0] for length in (9, 4, 7)]
 PROMPT = ROWS[0][None]
@@ -16,6 +16,7 @@ PROMPT = ROWS[0][None]
         {},
         {"do_sample": True, "top_p": 0.9, "temperature": 1.3},
         {"do_sample": True, "num_return_sequences": 2, "eos_token_id": [3, 4, 5, 6, 7], "min_new_tokens": 3},
+        {"do_sample": True, "top_k": 5, "top_p": 0.7},
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2},
         {"num_beams": 3, "num_return_sequences": 2},
         {"cache_implementation": "static"},
@@ -88,6 +89,13 @@ def test_streaming_stop_strings_and_the_pipeline():
 
     ours, theirs = (pipeline("text-generation", each, tokenizer=tokenizer, device="cpu") for each in (model, stock))
     assert ours("the cat", **options) == theirs("the cat", **options)
+
+
+def test_stop_strings_stay_in_the_fast_loop(monkeypatch):
+    monkeypatch.setattr(GenerationMixin, "_sample", lambda *_, **__: pytest.fail("the stock loop ran"))
+    tokenizer = small_tokenizer()
+    model = tiny_model(vocab_size=len(tokenizer))
+    assert model.generate(PROMPT, max_new_tokens=9, stop_strings="never", tokenizer=tokenizer).shape[1] == 18
 
 
 def test_too_long_a_text_is_refused_before_it_begins():

@@ -25,8 +25,9 @@ def train(model, folder, data=UNEVEN, trainer=(), **options):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_the_fused_loss_equals_the_plain_one_across_chunks(tied, monkeypatch):
-    monkeypatch.setitem(loss._CHUNK_ROWS, "cpu", 7)
+@pytest.mark.parametrize("chunk", [7, 512])
+def test_the_fused_loss_equals_the_plain_one_across_chunks(tied, chunk, monkeypatch):
+    monkeypatch.setitem(loss._CHUNK_ROWS, "cpu", chunk)
     model, labels = tiny_model(tie_word_embeddings=tied), torch.stack([row["labels"] for row in UNEVEN])
     expected = gradients(model, input_ids=IDS, labels=labels)
     assert_close(expected["loss"], F.cross_entropy(model(IDS).logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
@@ -150,7 +151,7 @@ def test_classifiers_ignore_padding(side):
 
 @pytest.mark.parametrize("ignored", [slice(0), slice(3, 9), slice(None)])
 def test_the_loss_without_gradients_is_taken_in_pieces(ignored, monkeypatch):
-    monkeypatch.setattr("modeling_gpt2b.loss._CACHED_LOGITS", 300)
+    monkeypatch.setattr(loss, "_CACHED_LOGITS", 300)
     model, ids = tiny_model(), random_ids(2, 11)
     labels = ids.clone()
     labels[:, ignored] = -100
