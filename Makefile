@@ -29,7 +29,7 @@ test-transformers: $(DEV)
 	OMP_NUM_THREADS=1 $(PYTHON) tests/ecosystem/run_common_suite.py
 
 test-gpu: $(DEV)
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/gpu
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/gpu tests/training/test_less_memory.py
 
 bench-gpu: $(DEV)
 	GPT2B_TUNED_GPU=1 $(PYTHON) benchmarks/gpu.py $(ARGS)

@@ -3,13 +3,27 @@
 A batch is counted with `.shape[0]`, here and in the model: `len` would fix its size in an exported program.
 """
 
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
 from .configuration_gpt2b import GPT2BConfig
+
+_this_thread = threading.local()
+
+
+@contextmanager
+def reading_no_values() -> Iterator[None]:
+    """Take the routes that a captured graph does. Its rehearsal must, or they would first be set up while capturing."""
+    _this_thread.is_blind = True
+    try:
+        yield
+    finally:
+        _this_thread.is_blind = False
 
 
 def is_recording() -> bool:
@@ -22,6 +36,8 @@ def can_read(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or tensor.is_meta or is_recording():
         return False
     if isinstance(tensor, torch._subclasses.FakeTensor) or torch._C._are_functorch_transforms_active():
+        return False
+    if getattr(_this_thread, "is_blind", False):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 from transformers.cache_utils import Cache
 
 from .cache import RingCache
+from .checks import reading_no_values
 from .gpu_support import has_triton
 from .replaying import ADAPTER_MODULES, is_replayable
 from .versions import cache_field
@@ -67,6 +68,7 @@ class _Graph:
         # The graph reads these, and the model would let go of them if it ran on another device in between.
         self.frequencies = getattr(model.model.rotary_emb, "frequencies", None)
 
+        @reading_no_values()
         def step() -> Tensor:
             inputs = {"attention_mask": self.mask, "position_ids": self.positions, **cache_field(self.cache)}
             logits = model(input_ids=self.tokens, return_dict=True, **inputs).logits[:, -1]
@@ -83,7 +85,7 @@ def _capture(step: Callable[[], Tensor], device: torch.device) -> Callable[[], T
         caller, side = torch.cuda.current_stream(), _side_stream(device)
         side.wait_stream(caller)
         with torch.cuda.stream(side):
-            step()  # compiles the kernels, which capturing cannot
+            step()  # compiles the kernels and starts cuBLAS, which capturing cannot
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 result = step()

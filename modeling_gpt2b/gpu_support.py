@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-# The tuned GPU code has not run on a GPU yet, so CUDA takes PyTorch's and Transformers' standard path unless asked.
+# Until all of the tuned code has passed its tests on a GPU, CUDA takes the standard path unless asked.
 TUNED = os.environ.get("GPT2B_TUNED_GPU") == "1"
 
 

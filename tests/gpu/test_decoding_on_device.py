@@ -9,7 +9,7 @@ import torch
 from helpers import DEVICE, VARIANTS, assert_near, cache_of, padded, random_ids, tiny_model
 from transformers import AutoModelForCausalLM, GenerationMixin
 
-from modeling_gpt2b import GPT2BForCausalLM, GPT2BQuantizationConfig, gpu_decoding
+from modeling_gpt2b import GPT2BForCausalLM, GPT2BQuantizationConfig, gpu_decoding, moe, ops
 
 ROWS = [random_ids(1, length, seed=length)[0] for length in (9, 4, 7)]
 PROMPT = ROWS[0][None].to(DEVICE)
@@ -65,6 +65,13 @@ def test_quantized_files_from_the_cpu_decode_the_same(format, tmp_path, captures
     for rows in (ROWS[:1], ROWS):
         check_generation(model, reference, rows, dtype=torch.bfloat16)
     assert len(captures) == 2
+
+
+def test_the_rehearsal_takes_the_routes_of_the_captured_step(monkeypatch):
+    model, readable = tiny_model(num_experts=4).to(DEVICE), []
+    monkeypatch.setattr(moe, "mix_experts", lambda x, *_: readable.append(ops.can_read(x)))
+    model.generate(PROMPT, max_new_tokens=6)
+    assert readable[:2] == [True, True] and readable[2:] and not any(readable[2:])  # the prompt's two layers come first
 
 
 def test_one_graph_serves_every_prompt_length_and_sees_new_weights(captures):

@@ -9,7 +9,7 @@ from helpers import DEVICE, VARIANTS, assert_near, cache_of, gradients, packed, 
 from torch._dynamo.utils import counters
 from transformers import Trainer, TrainingArguments
 
-from modeling_gpt2b import GPT2BModel, gpu_attention, gpu_training, modeling_gpt2b, tiled_attention
+from modeling_gpt2b import GPT2BModel, backends, gpu_attention, gpu_training, modeling_gpt2b, tiled_attention
 from modeling_gpt2b.gpu_fp8 import enable_fp8
 
 ROWS = [random_ids(1, length, seed=length)[0] for length in (150, 30, 71)]
@@ -80,7 +80,7 @@ def test_blocks_compile_once_without_a_break(name, layout):
 def test_flex_attention_takes_biases_and_sparse_patterns(name, whole, monkeypatch):
     monkeypatch.setattr(gpu_attention, "FEWEST_FLEX_QUERIES", 16)
     monkeypatch.setattr(gpu_training, "SMALLEST_COMPILED", 0 if whole else 2**30)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
+    monkeypatch.setattr(backends, "sdpa_attention", None)
     check_gradients(name, "packed" if whole else "left", torch.bfloat16)
 
 

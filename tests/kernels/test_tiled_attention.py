@@ -185,7 +185,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 def test_no_tokens_by_tokens_tensor(route):
-    mask = make_mask(Pattern(), 1, 1024, bias=ScoreBias(table=torch.randn(2, 257, requires_grad=True)))
+    mask = make_mask(Pattern(), 1, 1024, bias=ScoreBias(torch.randn(2, 257, requires_grad=True), look_up))
     inputs = make_inputs(mask, 1)
     with LargestTensor() as largest:
         tiled_attention.tiled_attention(*inputs, mask, 0.3, 0.1).sum().backward()
