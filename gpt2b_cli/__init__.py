@@ -5,6 +5,8 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -20,9 +22,11 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _keep_subcommands() -> None:
-    pass
+@app.callback(invoke_without_command=True)
+def _before_any_command(version: Annotated[bool, typer.Option("--version", help="Print the release.")] = False) -> None:
+    if version:
+        print(metadata.version("gpt2b"))
+        raise typer.Exit
 
 
 # One line per subcommand, in the order that --help lists them.
@@ -33,7 +37,7 @@ app.command(context_settings=FREE_FLAGS)(inspect.inspect)
 app.command()(diagnose.diagnose)
 app.command()(generate.generate)
 app.command()(chat.chat)
-app.command(context_settings=serve.PASSED_ON)(serve.serve)
+app.command()(serve.serve)
 app.command()(push.push)
 
 

@@ -46,6 +46,8 @@ def parse_flags(words: list[str]) -> dict[str, Any]:
 
     if words and words[0].lower().endswith((".yaml", ".yml")):
         words = ["--config", *words]
+    elif words and not words[0].startswith("-"):
+        raise ValueError(f"{words[0]} is not a YAML file. To name a model, write --model {words[0]}.")
     values = vars(parser.parse_args(words))
     saved = vars(parser.parse_args(_yaml_flags(Path(values.pop("config"))))) if "config" in values else {}
     for names in _ALTERNATIVES:

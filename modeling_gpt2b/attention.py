@@ -26,11 +26,10 @@ class GPT2BAttention(nn.Module):
     def __init__(self, config: GPT2BConfig, layer_idx: int, source_width: int | None = None) -> None:
         super().__init__()
         self.config, self.layer_idx, self.head_dim = config, layer_idx, config.head_dim
-        # Transformers' attention functions read these.
+        # Transformers' attention functions read these three, and `sliding_window`.
         self.num_key_value_groups = config.num_attention_heads // config.num_key_value_heads
         self.scaling = config.head_dim**-0.5
         self.is_causal = config.is_causal and source_width is None
-        self.sliding_window = Pattern.of(config, config.layer_types[layer_idx]).window
 
         width, bias = config.hidden_size, config.attention_bias
         queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
@@ -41,6 +40,10 @@ class GPT2BAttention(nn.Module):
         self.q_norm = build_norm(config, config.head_dim) if config.qk_norm else None
         self.k_norm = build_norm(config, config.head_dim) if config.qk_norm else None
         self.dropout = nn.Dropout(config.attention_dropout)
+
+    @property
+    def sliding_window(self) -> int | None:
+        return Pattern.of(self.config, self.config.layer_types[self.layer_idx]).window
 
     def forward(
         self,

@@ -88,9 +88,12 @@ class LoadingMixin(Base):
         # Transformers allocates and draws whatever was not loaded before it complains, however large that is.
         if loading_info.mismatched_keys and not load_config.ignore_mismatched_sizes:
             name, found, expected = min(loading_info.mismatched_keys)
+            remedy = "`ignore_mismatched_sizes=True` draws such tensors anew"
+            if len(found) != len(expected):
+                remedy = "One of the two is quantized, so see `quantization_config`"
             raise RuntimeError(
                 f"{name} in {model.config.name_or_path} has shape {tuple(found)}, but the config calls for "
-                f"{tuple(expected)}. {_CHECK_THE_CONFIG}. `ignore_mismatched_sizes=True` draws such tensors anew."
+                f"{tuple(expected)}. {_CHECK_THE_CONFIG}. {remedy}."
             )
         if not loading_info.conversion_errors:  # which Transformers explains
             model._refuse_missing(copy.copy(loading_info))

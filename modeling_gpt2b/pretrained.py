@@ -107,13 +107,21 @@ def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The device of that name if the machine has it, or the default."""
+    device = torch.device(name) if name else default_device()
+    if device.type not in ("cpu", "meta", default_device().type):
+        raise ValueError(f"PyTorch finds no {device.type} device here. Leave --device out, or install a build for it.")
+    return device
+
+
 def load_model(
     name: str | os.PathLike[str], dtype: str | torch.dtype | None = None, device: str | torch.device | None = None
 ) -> PreTrainedModel:
     """A GPT-2B language model, or an adapter on one: in its stored dtype and on the accelerator, unless given."""
-    name = model_name(name)
+    name, device = model_name(name), choose_device(device)
     if not has_file(name, "adapter_config.json"):
         load_config(name)
     dtype = getattr(torch, dtype) if isinstance(dtype, str) and dtype != "auto" else dtype
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto", trust_remote_code=False)
-    return model.to(device or default_device())
+    return model.to(device)

@@ -15,7 +15,7 @@ from ..configuration_gpt2b import GPT2BConfig
 from ..data import Source
 from ..data.tokenizer import sample_text
 from ..modeling_gpt2b import GPT2BForCausalLM, GPT2BModel
-from ..pretrained import default_device, load_model, load_tokenizer
+from ..pretrained import choose_device, load_model, load_tokenizer
 from .examination import diagnose
 from .results import Diagnosis
 
@@ -71,7 +71,7 @@ def _initialize(config: GPT2BConfig, dtype: str | None, device: str | None, seed
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = kind._from_config(config, dtype=getattr(torch, dtype or "float32"))
-    return model.to(device or default_device())
+    return model.to(choose_device(device))
 
 
 def _diagnose_text(model: Any, text: str, length: int, tokenizer: PreTrainedTokenizerBase | None) -> Diagnosis:

@@ -1,6 +1,8 @@
 """Continuous batching, `gpt2b serve` with OpenAI's client, and what vLLM's Transformers back end asks of a model."""
 
 import contextlib
+import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,6 +16,9 @@ from docs.pages import ROOT, blocks
 from helpers import VARIANTS, assert_close, packed, random_ids, tiny_model
 from transformers import AttentionInterface, AutoModel, ContinuousBatchingConfig, GenerationConfig
 
+from gpt2b_cli import main
+
+MESSAGES = [{"role": "user", "content": "the cat"}]
 ROWS = [random_ids(1, length, seed=length)[0] for length in (9, 1, 23, 7)]
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 UNSERVABLE = [
@@ -73,44 +78,70 @@ def test_what_an_engine_would_get_wrong_is_refused(options, field):
         run_as_vllm(tiny_model(**options))
 
 
-@contextlib.contextmanager
-def serving(folder, *flags):
-    openai = pytest.importorskip("openai")
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "gpt2b_cli", "serve", folder, "--host", "127.0.0.1", "--port", str(port), *flags]
-    with subprocess.Popen(command) as server:
+        return free.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    """A model, its tokenizer, its folder and a client of its server."""
+    openai, tokenizer, port = pytest.importorskip("openai"), small_tokenizer(TEMPLATE), free_port()
+    model = tiny_model(vocab_size=len(tokenizer))
+    # Only tokens that are whole characters, since a stream and `decode` differ on broken ones.
+    with torch.no_grad():
+        model.lm_head.weight[[not tokenizer.decode(token).isascii() for token in range(len(tokenizer))]] = 0
+    folder = str(saved(model, tmp_path_factory.mktemp("served"), tokenizer))
+    flags = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu"]
+    with subprocess.Popen([sys.executable, "-m", "gpt2b_cli", "serve", folder, *flags]) as server:
         try:
             for _ in range(1200):
                 assert server.poll() is None, "The server has stopped."
                 with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
                     break
                 time.sleep(0.1)
-            yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", timeout=120, max_retries=0)
+            yield model, tokenizer, folder, openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused")
         finally:
             server.terminate()
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [[], ["--continuous-batching", "--cb-num-blocks", "32", "--cb-max-batch-tokens", "64"]],
-    ids=["plain", "batching"],
-)
-def test_an_openai_client_gets_generates_text_as_a_stream(flags, tmp_path, capsys):
-    tokenizer, messages = small_tokenizer(TEMPLATE), [{"role": "user", "content": "the cat"}]
-    model = tiny_model(vocab_size=len(tokenizer), eos_token_id=0)
-    # Only tokens that are whole characters, since a stream and `decode` differ on broken ones.
-    with torch.no_grad():
-        model.lm_head.weight[[not tokenizer.decode(token).isascii() for token in range(len(tokenizer))]] = 0
-    prompt = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"]
+def test_an_openai_client_gets_generates_text_as_a_stream(served):
+    model, tokenizer, folder, client = served
+    prompt = tokenizer.apply_chat_template(MESSAGES, return_tensors="pt")["input_ids"]
     expected = tokenizer.decode(model.generate(prompt, max_new_tokens=12)[0, prompt.shape[1] :])
-    folder = str(saved(model, tmp_path, tokenizer))
-    with serving(folder, "--device", "cpu", *flags) as client:
-        stream = client.chat.completions.create(
-            model=folder, messages=messages, max_tokens=12, temperature=0, stream=True
-        )
-        pieces = [piece for chunk in stream if chunk.choices and (piece := chunk.choices[0].delta.content)]
-        (recipe,) = (block.text for block in blocks(ROOT / "docs/ecosystem.md") if "import OpenAI" in block.text)
-        exec(recipe.replace("http://localhost:8000/v1", str(client.base_url)).replace('"assistant"', repr(folder)), {})
-    assert capsys.readouterr().out
+    stream = client.chat.completions.create(model=folder, messages=MESSAGES, max_tokens=12, temperature=0, stream=True)
+    pieces = [piece for chunk in stream if chunk.choices and (piece := chunk.choices[0].delta.content)]
     assert len(pieces) > 1 and "".join(pieces) == expected
+
+
+def test_a_temperature_turns_sampling_on(served):
+    *_, folder, client = served
+    first, again, other = (
+        client.chat.completions.create(model=folder, messages=MESSAGES, max_tokens=12, temperature=3, seed=seed).choices
+        for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
+def test_a_request_without_a_length_gets_what_fits(served):
+    model, _, folder, client = served
+    usage = client.chat.completions.create(model=folder, messages=MESSAGES).usage
+    assert usage.total_tokens == model.config.max_position_embeddings
+
+
+def test_the_manuals_client(served, capsys):
+    *_, folder, client = served
+    (recipe,) = (block.text for block in blocks(ROOT / "docs/ecosystem.md") if "import OpenAI" in block.text)
+    exec(recipe.replace("http://localhost:8000/v1", str(client.base_url)).replace('"assistant"', repr(folder)), {})
+    assert capsys.readouterr().out
+
+
+def test_serve_names_a_fault_before_it_starts(served, tmp_path, capsys):
+    *_, folder, client = served
+    assert main(["serve", folder, "--host", "127.0.0.1", "--port", str(client.base_url.port)]) == 1
+    assert "another --port" in capsys.readouterr().err
+    assert main(["serve", folder, "--port", str(free_port()), "--device", "xla"]) == 1
+    assert "no xla device" in capsys.readouterr().err
+    os.truncate(shutil.copytree(folder, tmp_path / "cut") / "model.safetensors", 1000)
+    assert main(["serve", str(tmp_path / "cut")]) == 1
+    assert "model.safetensors is truncated" in capsys.readouterr().err
