@@ -59,5 +59,5 @@ def _check_servable(config: GPT2BConfig, is_paged: bool) -> None:
         if is_lacking:
             raise ValueError(
                 f"{'Continuous batching' if is_paged else 'vLLM'} cannot run `{name}`={getattr(config, name)!r}. "
-                "Use `generate()`, `gpt2b serve` without continuous batching, or an export from `gpt2b convert --to`."
+                "Use `generate()`, `gpt2b serve`, or an export from `gpt2b convert --to`."
             )
