@@ -1,6 +1,7 @@
 """How much memory a run will need, how much there is, and which setting would fit."""
 
 import copy
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -178,6 +179,9 @@ def peak_memory(device: torch.device) -> float:
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
+    # On Linux, `ru_maxrss` starts at the peak of the process that started this one, such as a notebook's.
+    if sys.platform == "linux" and (own := re.search(rb"VmHWM:\s+(\d+)", Path("/proc/self/status").read_bytes())):
+        return 1024 * int(own[1])
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -194,9 +194,10 @@ def test_fresh_presets_raise_no_alarm(preset):
 @pytest.mark.slow
 def test_2b_is_healthy_and_fits(tmp_path):
     script = (
-        "import gpt2b_cli, resource, sys\n"
+        "import gpt2b_cli, sys, torch\n"
         "status = gpt2b_cli.main(['diagnose', '--preset', '2b', '--device', 'cpu', '--output', sys.argv[1]])\n"
-        "print(status, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+        "from modeling_gpt2b.training.memory import peak_memory; "
+        "print(status, peak_memory(torch.device('cpu')) // 1024)"
     )
     printed = subprocess.run([sys.executable, "-c", script, tmp_path / "2b.html"], capture_output=True, check=True)
     status, kibibytes = map(int, printed.stdout.split()[-2:])

@@ -115,6 +115,11 @@ def test_each_setting_trains_and_resumes_on_a_gpu(tmp_path, command, flag):
     assert in_a_process(words)["eval_loss"] == pytest.approx(first["eval_loss"], rel=0.01)
 
 
+def test_the_peak_memory_is_the_runs_own_and_not_its_parents(tmp_path, command):
+    torch.ones(2**29)  # 2 GiB
+    assert in_a_process(command(tmp_path, "--max-steps", 1, "--use-cpu"))["peak_memory_gib"] < 2
+
+
 def in_a_process(words):
     done = subprocess.run(
         [sys.executable, "-m", "gpt2b_cli", *words],
