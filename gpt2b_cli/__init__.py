@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -25,6 +24,8 @@ app = typer.Typer(
 @app.callback(invoke_without_command=True)
 def _before_any_command(version: Annotated[bool, typer.Option("--version", help="Print the release.")] = False) -> None:
     if version:
+        from importlib import metadata
+
         print(metadata.version("gpt2b"))
         raise typer.Exit
 

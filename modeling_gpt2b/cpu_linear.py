@@ -16,7 +16,7 @@ from .cpu_pointwise import ACTIVATIONS, finish_rows, normalize_rows
 from .cpu_products import MAX_DENSE_ROWS, dense_product, integer_product, quantize_rows
 from .cpu_tiles import AMD, GROUP_WORDS, INTEGER_PRODUCTS, PAIRED_BFLOAT16, Tile
 from .cpu_vectors import FEATURES, LANES, REGISTERS
-from .huge_pages import prefer_huge_pages
+from .huge_pages import allocate
 from .kernel_inputs import Norm, Projection
 from .quantization_formats import BITS, GROUP, PANEL
 
@@ -53,7 +53,7 @@ def project(
     for projection, shape in zip(projections, shapes, strict=True):
         weight, bias, scales, format, _ = projection
         gated = activation is not None and bool(outputs)
-        out = outputs.pop() if gated else prefer_huge_pages(x.new_empty(shape))
+        out = outputs.pop() if gated else allocate(shape, x.dtype)
         ending = (
             scales if format == "fp8" else NOTHING[torch.float32],
             nothing if bias is None else bias,

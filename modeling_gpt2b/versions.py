@@ -10,7 +10,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 # Later releases renamed `past_key_values` to `cache`. In earlier ones `cache` is the paged cache.
 CACHE_NAME = "cache" if any(field.name == "cache" for field in fields(CausalLMOutputWithPast)) else "past_key_values"
-# In earlier releases, the attention function does.
+# Later releases have the model update the paged cache. In earlier ones, the attention function does.
 MODEL_UPDATES_PAGED_CACHE = "kwargs" in inspect.signature(PagedAttentionCache.update).parameters
 
 
