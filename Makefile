@@ -10,7 +10,7 @@ BASE = .venv/.base
 DEV = .venv/.dev
 endif
 
-.PHONY: demo test test-slow test-oldest test-transformers test-gpu bench-gpu lint
+.PHONY: demo test test-slow test-oldest test-transformers test-gpu gpu-report lint
 
 demo: $(BASE)
 	$(PYTHON) examples/demo.py
@@ -29,10 +29,10 @@ test-transformers: $(DEV)
 	OMP_NUM_THREADS=1 $(PYTHON) tests/ecosystem/run_common_suite.py
 
 test-gpu: $(DEV)
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/gpu tests/training/test_less_memory.py
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --on-gpu -n auto --maxprocesses 14 tests/gpu tests/training/test_less_memory.py $(ARGS)
 
-bench-gpu: $(DEV)
-	GPT2B_TUNED_GPU=1 $(PYTHON) benchmarks/gpu.py $(ARGS)
+gpu-report: $(BASE)
+	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
 
 lint: $(DEV)
 	$(PYTHON) -m ruff check .

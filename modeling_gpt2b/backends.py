@@ -9,9 +9,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .cache import RingCache
 from .gpu_attention import FLASH, planned_attention
-from .gpu_support import TUNED
+from .gpu_support import has_flash_kernel
 from .masks import Mask
-from .ops import is_inference, is_ordinary
+from .ops import compute_dtype, is_inference, is_ordinary
 from .positions import Rotation
 from .tiled_attention import tiled_attention
 
@@ -50,13 +50,16 @@ def attend(
     return function(module, query, key, value, mask.dense(query.dtype), dropout=dropout, scaling=scale, **kwargs)
 
 
+def _repeat_heads(states: Tensor, heads: int) -> Tensor:
+    """Grouped keys or values, with a copy for each query head."""
+    return states if states.shape[1] == heads else states.repeat_interleave(heads // states.shape[1], dim=1)
+
+
 def eager_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, dropout: float
 ) -> tuple[Tensor, Tensor]:
     """The reference. Scores are formed in float32, since half precision overflows on real weights."""
-    groups = query.shape[1] // key.shape[1]
-    if groups > 1:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
     wide = torch.promote_types(query.dtype, torch.float32)
     with torch.autocast("cpu" if query.is_meta else query.device.type, enabled=False):
         scores = (query.to(wide) * scale) @ key.to(wide).mT + mask.dense(wide)
@@ -68,12 +71,15 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale:
     """The default: the fastest kernel that this device has for the mask."""
     if not dropout and (output := _few_queries_on_cpu(query, key, value, mask, scale)) is not None:
         return output
-    tiles = is_ordinary(query) and (query.is_cpu or (TUNED and query.is_cuda))
+    tiles = is_ordinary(query) and (query.is_cpu or query.is_cuda)
     if tiles and (output := tiled_attention(query, key, value, mask, scale, dropout)) is not None:
         return output
     queries, keys = query.shape[2], key.shape[2]
     # PyTorch aligns `is_causal` to the first key, which is wrong for several queries behind a cache.
     unmasked = mask.is_simple and (not mask.pattern.causal or queries == 1 or queries == keys)
+    # On a GPU only the flash kernel takes grouped queries. The fallback would hold every score in float32.
+    if not query.is_cpu and not (unmasked and has_flash_kernel(query, compute_dtype(query), query.shape[3])):
+        key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
     return F.scaled_dot_product_attention(
         query,
         key,

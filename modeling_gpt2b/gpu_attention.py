@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from .checks import can_read
 from .configuration_gpt2b import GPT2BConfig
-from .gpu_support import TUNED, compiled, has_triton
+from .gpu_support import compiled, has_flash_kernel, has_triton
 from .layout import PADDING
 from .masks import Mask
 
@@ -59,9 +59,7 @@ class Segments(NamedTuple):
 def plan_attention(mask: Mask, config: GPT2BConfig, hidden: Tensor, dtype: torch.dtype, training: bool) -> None:
     """Set `mask.plan` if a kernel here should take this call."""
     backend, queries, half = config._attn_implementation, hidden.shape[1], dtype in (torch.float16, torch.bfloat16)
-    if not mask.aligned or not (
-        backend == FLASH or (backend == "sdpa" and TUNED and hidden.is_cuda and can_read(hidden))
-    ):
+    if not mask.aligned or not (backend == FLASH or (backend == "sdpa" and hidden.is_cuda and can_read(hidden))):
         return
     if backend == FLASH:
         if hidden.is_cuda and not half:
@@ -70,9 +68,8 @@ def plan_attention(mask: Mask, config: GPT2BConfig, hidden: Tensor, dtype: torch
     else:
         # Plain training is left to PyTorch's choice, cuDNN on new GPUs. That one builds a plan for each new length,
         # which is too slow for prompts.
-        fits = half and config.head_dim % 8 == 0 and config.head_dim <= 192
+        fits = has_flash_kernel(hidden, dtype, config.head_dim)
         segmented = fits and mask.bias is None and not (training and mask.is_simple)
-        segmented = segmented and torch.cuda.get_device_capability(hidden.device) >= (8, 0)
     if segmented and mask.pattern.is_banded:
         mask.plan = _segments(mask, len(hidden))
     elif not mask.is_simple and queries >= FEWEST_FLEX_QUERIES and config.head_dim >= 16:

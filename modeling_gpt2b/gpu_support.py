@@ -9,9 +9,6 @@ from typing import Any
 
 import torch
 
-# Until all of the tuned code has passed its tests on a GPU, CUDA takes the standard path unless asked.
-TUNED = os.environ.get("GPT2B_TUNED_GPU") == "1"
-
 
 @functools.cache
 def has_triton(device: torch.device) -> bool:
@@ -19,8 +16,17 @@ def has_triton(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    supported = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
-    return bool(TUNED and supported and compiler and importlib.util.find_spec("triton"))
+    return bool(_is_ampere_or_later(device) and compiler and importlib.util.find_spec("triton"))
+
+
+def has_flash_kernel(x: torch.Tensor, dtype: torch.dtype, head_dim: int) -> bool:
+    """Whether PyTorch's own flash attention takes such heads, forward and backward, on the device of `x`."""
+    fits = x.is_cuda and dtype in (torch.float16, torch.bfloat16) and head_dim % 8 == 0 and head_dim <= 192
+    return fits and _is_ampere_or_later(x.device)
+
+
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @functools.cache

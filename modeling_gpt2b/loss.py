@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .gpu_support import TUNED, has_triton
+from .gpu_support import has_triton
 from .huge_pages import prefer_huge_pages
 from .layout import document_starts, real_tokens
 from .lazy_logits import WITHOUT_LABELS, lazy_logits
@@ -78,7 +78,7 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 def fused_head_and_loss(head: nn.Module, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
     """The summed loss and lazy logits, or None where the head has to be called."""
-    if not (hidden.is_cpu or (TUNED and hidden.is_cuda)) or not is_ordinary(hidden) or not torch.is_grad_enabled():
+    if not (hidden.is_cpu or hidden.is_cuda) or not is_ordinary(hidden) or not torch.is_grad_enabled():
         return None
     projection, dtype = as_projection(head), compute_dtype(hidden)
     if projection is None or projection.format != "dense" or projection.bias is not None:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from .checks import can_read, is_recording
-from .gpu_support import TUNED
 from .kernel_inputs import Norm, Projection
 from .norms import RMSNorm
 from .training_ops import drop_with_grad, grouped_linear_with_grad, project_with_grad
@@ -195,4 +194,4 @@ def grouped_linear(x: Tensor, groups: Tensor, weights: Tensor, biases: Tensor | 
 def has_grouped_product(weights: Tensor, dtype: torch.dtype) -> bool:
     """Whether PyTorch has a grouped kernel for these that does not wait for the GPU."""
     fits = weights.is_cuda and dtype == torch.bfloat16 and weights.shape[1] % 8 == weights.shape[2] % 8 == 0
-    return TUNED and fits and torch.cuda.get_device_capability(weights.device)[0] in (9, 10)
+    return fits and torch.cuda.get_device_capability(weights.device)[0] in (9, 10)

@@ -7,10 +7,18 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
-os.environ["GPT2B_TUNED_GPU"] = "1"
 if not torch.cuda.is_available():
     # Must be set before Triton is imported. Its kernels then run on the CPU, slowly.
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--on-gpu", action="store_true", help="fail where there is no usable CUDA GPU, and do not skip")
+
+
+def pytest_configure(config):
+    if config.getoption("--on-gpu") and not config.getoption("--collect-only") and not torch.cuda.is_available():
+        raise pytest.UsageError("PyTorch finds no usable CUDA GPU. `make test` runs what can be checked without one.")
 
 
 def pytest_runtest_setup(item):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..gpu_support import TUNED
+from ..gpu_support import has_triton
 
 try:
     from .cpu_kernels import adamw_8bit
@@ -126,7 +126,7 @@ def _step(group: dict[str, Any], count: int) -> Step:
 
 def _update(tensors: list[Tensor], step: Step, seed: int) -> None:
     weight, count = tensors[0], len(tensors[0])
-    if weight.is_cuda and TUNED:
+    if has_triton(weight.device):
         numbers = torch.tensor(step).to(weight.device, non_blocking=True)  # floats would each be compiled in
         compiled(adamw_reference)(*tensors, numbers, torch.tensor(seed).to(weight.device, non_blocking=True))
     elif weight.is_cpu and tensors[2].dtype == torch.int8 and adamw_8bit is not None:
@@ -167,4 +167,4 @@ def adamw_reference(weight: Tensor, grad: Tensor, mean: Tensor, spread: Tensor, 
 @functools.cache
 def compiled(reference: Callable[..., Any]) -> Callable[..., Any]:
     """On a GPU, a reference becomes the kernel."""
-    return torch.compile(reference, dynamic=True) if TUNED else reference
+    return torch.compile(reference, dynamic=True)

@@ -70,7 +70,6 @@ def desk(named_models, hub, tmp_path, monkeypatch):  # noqa: F811
     # torchrun's flags: any free port, on this machine.
     monkeypatch.setenv("PET_STANDALONE", "1")
     monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")
-    for name in ("GPT2B_TUNED_GPU", "TRITON_INTERPRET"):  # which the other tests set, and a reader does not
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # which the other tests set, and a reader does not
     yield folder
     shutil.rmtree(tmp_path)  # the real models' copies take gigabytes
