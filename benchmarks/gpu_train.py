@@ -27,7 +27,7 @@ class StepClock(TrainerCallback):
 
 
 def time_trainer(subject: Subject, model: Any, rows: int) -> Figures:
-    """The plain `Trainer` with `bf16=True`, AdamW and clipping. Every run takes the same tokens in an optimizer step."""
+    """The plain `Trainer` with `bf16=True`, AdamW and clipping. Every optimizer step takes the same tokens."""
     rows, rows_per_step, steps = (1, 2, 2) if subject.dry else (rows, ROWS_PER_STEP, 4)
     length, clock = subject.config().max_position_embeddings, StepClock()
     data = [{"input_ids": row, "labels": row} for row in subject.random_ids(rows_per_step * steps, length)]
