@@ -193,6 +193,9 @@ class GPT2BTrainingArguments(TrainingArguments):
 def fastest_precision(device: torch.device, width: int, allow_fp16: bool = True) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16" if allow_fp16 else "no"
-    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     # In a narrow model the casts cost as much as the products save.
-    return "bf16" if device.type == "cpu" and has_instructions and width >= 256 else "no"
+    return "bf16" if device.type == "cpu" and cpu_has_bf16() and width >= 256 else "no"
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -13,10 +13,15 @@ import torch
 
 from ..configuration_gpt2b import GPT2BConfig
 from ..modeling_gpt2b import GPT2BForCausalLM
-from .arguments import LOW_MEMORY
+from ..quantization import FORMATS, _replacement
+from ..quantization_formats import empty_weight
+from .arguments import LOW_MEMORY, cpu_has_bf16
 
 GIB = 2**30
-RUNTIME = 0.6 * GIB  # Python, PyTorch and the kernels; on a GPU, its context and workspaces
+# Python, PyTorch and the kernels; on a GPU, its context and workspaces.
+RUNTIME = {"cpu": 0.7 * GIB, "cuda": 0.6 * GIB}
+# PEFT's layers free many temporaries between the tensors that they save, which leaves holes in the heap.
+LORA_HEAP_HOLES = 0.5  # as a share of what all blocks save
 LOSS_ROWS = {"cpu": 512, "cuda": 4096}
 
 
@@ -40,44 +45,66 @@ class Setting:
     pp_size: int = 1
     device: str = "cpu"
 
+    @property
+    def weight_bytes(self) -> int:
+        return 2 if self.bf16_weights else 4
+
+    @property
+    def matmul_bytes(self) -> int:
+        return 2 if self.bf16_weights or self.mixed_precision else 4
+
     @classmethod
     def of(cls, arguments: dict[str, Any], max_length: int, lora_rank: int, mixed: bool, device: str) -> "Setting":
         """From fields of `GPT2BTrainingArguments`, which need not be ones that this machine can run."""
-        arguments = arguments | (LOW_MEMORY if arguments.get("low_memory") else {})
+        given = {name: value for name, value in arguments.items() if value is not None}
+        arguments = (LOW_MEMORY if given.get("low_memory") else {}) | given
+        checkpointing = given.get("gradient_checkpointing", arguments.get("activation_checkpointing", False))
         same = "bf16_weights optimizer_bits compress_activations ema muon offload fsdp_size tp_size pp_size"
         return cls(
             max_length,
             arguments["per_device_train_batch_size"],
             lora_rank,
-            checkpointing=any(arguments.get(f"{name}_checkpointing") for name in ("gradient", "activation")),
+            checkpointing=checkpointing,
             mixed_precision=mixed,
             device=device,
             **{name: arguments[name] for name in same.split() if name in arguments},
         )
 
 
-def parameters_by_part(config: GPT2BConfig) -> dict[str, int]:
+def weight_shapes(config: GPT2BConfig) -> dict[str, torch.Size]:
     with torch.device("meta"):
-        model = GPT2BForCausalLM(copy.deepcopy(config))
+        return {name: weight.shape for name, weight in GPT2BForCausalLM(copy.deepcopy(config)).named_parameters()}
+
+
+def parameters_by_part(config: GPT2BConfig) -> dict[str, int]:
     parts = dict.fromkeys(["token_embedding", "positions", "attention", "mlp", "norms", "head"], 0)
     keys = {"norm": "norms", "embed_tokens": "token_embedding", "_attn": "attention", "mlp": "mlp", "lm_head": "head"}
-    for name, weight in model.named_parameters():
-        parts[next((part for key, part in keys.items() if key in name), "positions")] += weight.numel()
+    for name, shape in weight_shapes(config).items():
+        parts[next((part for key, part in keys.items() if key in name), "positions")] += shape.numel()
     return parts
 
 
 def inference_memory(config: GPT2BConfig, length: int, batch_size: int = 1) -> dict[str, float]:
     """Bytes of weights plus a cache of `length` tokens, for each type of weight."""
-    parts = parameters_by_part(config)
-    total, in_blocks = sum(parts.values()), parts["attention"] + parts["mlp"]
+    shapes = weight_shapes(config)
+    total = sum(shape.numel() for shape in shapes.values())
     held = sum(
         min(length, config.sliding_window) if kind == "sliding_attention" else length for kind in config.layer_types
     )
     cache = 2 * batch_size * held * config.num_key_value_heads * config.head_dim
     quantized = {
-        name: size * in_blocks + 2 * (total - in_blocks + cache) for name, size in (("int8", 1.03), ("int4", 0.57))
+        format: 2 * cache + sum(_quantized_bytes(name, shape, format) for name, shape in shapes.items())
+        for format in FORMATS
     }
     return {"float32": 4 * (total + cache), "bfloat16": 2 * (total + cache)} | quantized
+
+
+def _quantized_bytes(name: str, shape: torch.Size, format: str) -> int:
+    """By the quantizer's own rules. What it leaves alone is counted as bf16."""
+    module_name, _, leaf = name.rpartition(".")
+    if leaf != "weight" or (replacement := _replacement(module_name, shape, format)) is None:
+        return 2 * shape.numel()
+    return sum(part.nbytes for part in empty_weight(shape[0], shape[1], replacement[1], torch.device("meta")))
 
 
 def training_memory(config: GPT2BConfig, setting: Setting) -> dict[str, float]:
@@ -87,45 +114,99 @@ def training_memory(config: GPT2BConfig, setting: Setting) -> dict[str, float]:
     in_blocks = (parts["attention"] + parts["mlp"]) / setting.tp_size / setting.pp_size
     gathered = in_blocks + sum(parts.values()) - parts["attention"] - parts["mlp"]
     held = 0 if setting.offload else gathered / setting.fsdp_size
-    size = 2 if setting.bf16_weights else 4
-    narrow = 2 if setting.bf16_weights or setting.mixed_precision else 4
-    queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
-    inner = config.intermediate_size * (config.num_experts_per_tok if config.num_experts else 1)
-    sides = 4 * width + 2 * queries + 2 * keys + (2 + config.gated_mlp) * (width + inner)
-    trained = setting.lora_rank * sides * layers if setting.lora_rank else held
+    size, narrow, on_cpu = setting.weight_bytes, setting.matmul_bytes, setting.device == "cpu"
+    adapted = _adapted_layers(config)
+    trained = setting.lora_rank * sum(map(sum, adapted)) * layers if setting.lora_rank else held
     trained_size = 4 if setting.lora_rank else size
 
     tokens = setting.batch_size * setting.max_length
     if setting.pp_size > 1:  # one row for each stage is under way at a time
         tokens = min(setting.batch_size, setting.pp_size) * setting.max_length
-    split = narrow * (2 * queries + 2 * keys + (2 + 2 * config.gated_mlp) * inner) / setting.tp_size
-    per_block = tokens * (2 * (size + narrow) * width + split)
-    if setting.lora_rank:  # each adapter saves its own copy of its input
-        per_block += tokens * narrow * (4 * width + queries + inner)
+    per_block = tokens * (_saved_on_cpu if on_cpu else _saved_on_gpu)(config, setting)
     # Under autocast PyTorch's products keep a narrow copy of their weights for the backward pass. Our CPU ones do not.
-    keeps_casts = narrow < size and setting.fsdp_size == 1 and (setting.device != "cpu" or setting.lora_rank)
-    casts = narrow * in_blocks / layers if keeps_casts else 0
+    casts = 0.0
+    if narrow < size and setting.fsdp_size == 1 and not on_cpu:
+        casts = narrow * in_blocks / layers
+    elif narrow < size and setting.fsdp_size == 1 and setting.lora_rank:
+        casts = narrow * sum(inputs * outputs for inputs, outputs in adapted)
     if setting.checkpointing:
         activations = layers * tokens * width * size + 2 * (per_block + casts)
     else:
         activations = layers * (per_block * (0.5 if setting.compress_activations else 1) + casts) + per_block
-    head = config.vocab_size * width
-    loss_rows = min(tokens, LOSS_ROWS.get(setting.device, tokens))
-    head_and_loss: float = loss_rows * config.vocab_size * (narrow + 4) + head * (
-        narrow + (0 if setting.lora_rank else 8)
-    )
+    if on_cpu and setting.lora_rank:
+        activations += LORA_HEAP_HOLES * layers * per_block
+    head_and_loss = (_loss_on_cpu if on_cpu else _loss_on_gpu)(config, setting, tokens)
     if setting.fsdp_size > 1 or setting.offload:  # the embeddings and two blocks are whole at a time
         head_and_loss += (narrow + 4) * (gathered - in_blocks + 2 * in_blocks / layers)
-    gradients = trained * trained_size
     return {
         "weights": held * size + (trained * 4 if setting.lora_rank else 0),
-        "gradients": gradients,
+        "gradients": trained * trained_size,
         "optimizer": trained * setting.optimizer_bits / 4 - (4 * in_blocks * held / gathered if setting.muon else 0),
         "moving_average": 4 * trained * setting.ema,
         "activations": activations,
         "head_and_loss": head_and_loss,
-        "runtime": RUNTIME,
+        "runtime": RUNTIME["cpu" if on_cpu else "cuda"],
     }
+
+
+def _widths(config: GPT2BConfig) -> tuple[int, int, int, int]:
+    """Values per token in the residual stream, the queries, the keys, and the MLP or its chosen experts."""
+    queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
+    inner = config.intermediate_size * (config.num_experts_per_tok if config.num_experts else 1)
+    return config.hidden_size, queries, keys, inner
+
+
+def _adapted_layers(config: GPT2BConfig) -> list[tuple[int, int]]:
+    """The inputs and outputs of each linear layer in a block that gets an adapter. Experts get none."""
+    width, queries, keys, inner = _widths(config)
+    mlp = [] if config.num_experts else [(width, inner)] * (1 + config.gated_mlp) + [(inner, width)]
+    return [(width, queries), (width, keys), (width, keys), (queries, width), *mlp]
+
+
+def _saved_on_cpu(config: GPT2BConfig, setting: Setting) -> float:
+    """Bytes that one block saves for the backward pass, for each token."""
+    width, queries, keys, inner = _widths(config)
+    narrow, rank = setting.matmul_bytes, setting.lora_rank
+    # RMSNorm computes in float32, and keeps its normalized input too if its weight is trained.
+    norm = (4 if rank else 8) if config.norm_type == "rmsnorm" else setting.weight_bytes
+    whole = 2 * norm * width
+    split = narrow * (2 * queries + 2 * keys + (3 if config.gated_mlp else 1) * inner)
+    split += norm * (queries + keys) * config.qk_norm
+    if config.num_experts:  # the routed rows and their results; the inputs only where the experts are trained
+        whole += narrow * (
+            config.num_experts_per_tok * width + (config.num_experts_per_tok * width + inner) * (not rank)
+        )
+    if not rank:
+        whole += 2 * narrow * width
+    elif narrow == 4:  # adapters share their inputs
+        whole += 4 * (width if config.num_experts else 2 * width + inner) + 4 * rank * len(_adapted_layers(config))
+    else:  # each adapter casts its input, and saves that copy
+        whole += (2 if setting.mixed_precision else 4) * sum(inputs + rank for inputs, _ in _adapted_layers(config))
+    return whole + split / setting.tp_size
+
+
+def _saved_on_gpu(config: GPT2BConfig, setting: Setting) -> float:
+    """Bytes that one block saves for the backward pass, for each token."""
+    width, queries, keys, inner = _widths(config)
+    narrow = setting.matmul_bytes
+    split = narrow * (2 * queries + 2 * keys + (2 + 2 * config.gated_mlp) * inner) / setting.tp_size
+    adapter_inputs = narrow * (4 * width + queries + inner) if setting.lora_rank else 0
+    return 2 * (setting.weight_bytes + narrow) * width + split + adapter_inputs
+
+
+def _loss_on_cpu(config: GPT2BConfig, setting: Setting, tokens: int) -> float:
+    """The head's padded copy, its second gradient, and one chunk of logits."""
+    head, logits = config.vocab_size * config.hidden_size, config.vocab_size * min(tokens, LOSS_ROWS["cpu"])
+    widened = 4 if setting.matmul_bytes == 2 and not cpu_has_bf16() else 0  # bf16 matmuls then run in float32
+    return (setting.matmul_bytes + widened) * (head + logits) + (
+        0 if setting.lora_rank else setting.weight_bytes * head
+    )
+
+
+def _loss_on_gpu(config: GPT2BConfig, setting: Setting, tokens: int) -> float:
+    head, narrow = config.vocab_size * config.hidden_size, setting.matmul_bytes
+    logits = config.vocab_size * min(tokens, LOSS_ROWS.get(setting.device, tokens))
+    return logits * (narrow + 4) + head * (narrow + (0 if setting.lora_rank else 8))
 
 
 def check_fit(config: GPT2BConfig, setting: Setting, available: float) -> float:

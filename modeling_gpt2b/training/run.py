@@ -26,8 +26,9 @@ from ..pretrained import load_tokenizer, model_name
 from . import checkpoints
 from .arguments import GPT2BTrainingArguments
 from .export import export
+from .heap import trimming_heap
 from .job import GPT2_TOKENIZER, Job, token_count
-from .memory import GIB, Setting, available_memory, check_fit
+from .memory import GIB, Setting, available_memory, check_fit, weight_shapes
 from .planning import default_batch_size, stored_config, window_length
 from .trainer import GPT2BTrainer
 from .weights import add_lora, load_base, weights_fingerprint
@@ -112,7 +113,8 @@ def _train(job: Job, args: GPT2BTrainingArguments, given: Collection[str]) -> di
     if checkpoint := trainer.find_checkpoint()[0]:
         is_finished = checkpoint.name == f"checkpoint-{steps}"
         say(f"This run is finished: exporting {checkpoint} again" if is_finished else f"Resuming from {checkpoint}")
-    trainer.train()
+    with trimming_heap(needed if args.device.type == "cpu" else math.inf):
+        trainer.train()
     return export(trainer, job, data, build_model)
 
 
@@ -139,7 +141,7 @@ def _config_and_tokenizer(job: Job, sources: list[Source]) -> tuple[GPT2BConfig,
     check_settings(job.overrides, config)
     if getattr(config, "quantization_config", None):
         raise ValueError(f"{job.model} is quantized. Train the model that it was made from, then quantize the result.")
-    if job.model and job.overrides and _shapes(config) != _shapes(stored_config(job.model, {})):
+    if job.model and job.overrides and weight_shapes(config) != weight_shapes(stored_config(job.model, {})):
         raise ValueError(
             f"--set changes the shapes of {job.model}'s weights. Use --preset, or `gpt2b convert`'s surgery."
         )
@@ -155,11 +157,6 @@ def _config_and_tokenizer(job: Job, sources: list[Source]) -> tuple[GPT2BConfig,
         tokenizer.model_max_length = config.max_position_embeddings
     check_vocabulary(tokenizer, config.vocab_size)
     return config, tokenizer
-
-
-def _shapes(config: GPT2BConfig) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        return {name: weight.shape for name, weight in GPT2BForCausalLM(config).named_parameters()}
 
 
 def _size_the_run(job: Job, args: GPT2BTrainingArguments, given: Collection[str], data: PreparedData) -> int:
