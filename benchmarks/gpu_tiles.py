@@ -43,10 +43,11 @@ def matmuls(subject: Subject, rows: int, format: str) -> list[Matmul]:
     ]
 
 
-def candidates(rows: int, format: str) -> list[Tiling]:
-    if rows > 1:
-        return [Tiling(n, k, 4, stages) for n in (16, 32, 64) for k in (128, 256) for stages in (3, 5)]
-    outputs = (2, 4, 8, 16) if format in ("dense", "fp8") else (8, 16, 32)
+def candidates(matmul: Matmul) -> list[Tiling]:
+    if matmul.rows > 1:
+        shapes = ((16, 256, 4, 4), (32, 128, 4, 5), (32, 256, 4, 3), (64, 64, 4, 6), (64, 128, 4, 4), (64, 256, 4, 3))
+        return [Tiling(*shape, splits) for shape in shapes for splits in ((1,) if matmul.normalizes else (1, 3, 5, 10))]
+    outputs = (2, 4, 8, 16) if matmul.format in ("dense", "fp8") else (8, 16, 32)
     sizes = itertools.product(outputs, (256, 512, 1024, 2048), (1, 2, 4, 8))
     return [Tiling(n, k, warps) for n, k, warps in sizes if 16 <= n * k // (32 * warps) <= 64]
 
@@ -64,6 +65,7 @@ def microseconds(matmul: Matmul, tiling: Tiling | None) -> float:
     """One launch among many in a graph, as in decoding. Without a tiling, cuBLAS takes the bare matmul."""
     x = torch.randn(matmul.rows, 1, matmul.inputs, dtype=torch.bfloat16, device=DEVICE)
     norm = Norm(x[0, 0], x[0, 0], 1e-5, True) if matmul.normalizes else None
+    residual = None if matmul.normalizes else x.new_zeros(matmul.rows, 1, matmul.outputs[0])
     sizes = matmul.outputs if tiling else (sum(matmul.outputs),)
 
     def launch(layer: list[Projection]) -> None:
@@ -71,7 +73,7 @@ def microseconds(matmul: Matmul, tiling: Tiling | None) -> float:
             F.linear(x, layer[0].weight, layer[0].bias)
         else:
             with patch.object(gpu_linear, "choose_tiling", lambda *_: tiling):
-                gpu_linear.project(x, layer, norm, matmul.activation, None)
+                gpu_linear.project(x, layer, norm, matmul.activation, residual)
 
     layers = [[_weights(matmul, size) for size in sizes]]
     launch(layers[0])  # compiles, while other workers have the GPU
@@ -111,7 +113,7 @@ def search(subject: Subject, formats: tuple[str, ...] = ("dense", "int8", "int4"
         for matmul in matmuls(subject, rows, format):
             chosen = gpu_linear.choose_tiling(rows, matmul.inputs, sum(matmul.outputs), format)
             jobs += [(matmul, f"chosen: {tuple(chosen)}", chosen), *[(matmul, "cuBLAS", None)] * (format == "dense")]
-            jobs += [(matmul, str(tuple(tiling)), tiling) for tiling in candidates(rows, format)]
+            jobs += [(matmul, str(tuple(tiling)), tiling) for tiling in candidates(matmul)]
     if subject.dry:
         return {"tilings to time": len(jobs)}
     context, workers = multiprocessing.get_context("spawn"), min(os.cpu_count() or 1, 12)
