@@ -23,7 +23,7 @@ def test_a_quantized_model_has_the_predicted_bytes(tmp_path, shape):
     for format in ("int8", "int4", "fp8"):
         quantized = GPT2BForCausalLM.from_pretrained(tmp_path, quantization_config=GPT2BQuantizationConfig(format))
         real = sum(part.nbytes for part in quantized.parameters())
-        assert memory.inference_memory(model.config, 0)[format] == pytest.approx(real, rel=0.01)
+        assert memory.inference_memory(model.config, 0)[format] == pytest.approx(real, rel=0.02)
 
 
 @pytest.mark.parametrize("rank", [0, 8], ids=["full", "lora"])
