@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
+from transformers.utils import logging
 
 from .configuration_gpt2b import GPT2BConfig
 
@@ -148,3 +149,37 @@ def check_cache_rows(cache: Cache | None, batch: int) -> None:
         raise ValueError(
             f"The cache holds {keys.shape[0]} rows, but the input has {batch}. Use a new cache for a new batch."
         )
+
+
+class EndTokenCheck:
+    """Says once that a collator hides the end tokens. Reading a batch stalls a GPU, so only the first few are read."""
+
+    batches_left = 8
+
+    def __call__(
+        self,
+        end_tokens: int | list[int] | None,
+        input_ids: Tensor,
+        labels: Tensor,
+        attention_mask: object,
+        position_ids: Tensor | None,
+    ) -> None:
+        if not can_read(input_ids) or not self.batches_left or end_tokens is None:
+            return
+        self.batches_left -= 1
+        is_end = torch.isin(input_ids, torch.tensor(end_tokens, device=input_ids.device))
+        is_scored = labels.to(input_ids.device) >= 0
+        is_hidden = is_end[:, 1:] & is_scored[:, :-1]  # an end token after text that is learned
+        if isinstance(attention_mask, Tensor) and attention_mask.shape == input_ids.shape:
+            is_hidden &= attention_mask[:, 1:] != 0
+        if position_ids is not None:  # the same token may start the next packed document
+            is_hidden &= position_ids[:, 1:] > position_ids[:, :-1]
+        if (is_end & is_scored).any():
+            self.batches_left = 0
+        elif is_hidden.any():
+            self.batches_left = 0
+            logging.get_logger("transformers.gpt2b").warning(
+                "Every end token in this batch has the label -100, so the model will not learn to stop. "
+                "`DataCollatorForLanguageModeling` does that where the padding token is the end token. Give the "
+                "tokenizer another `pad_token`, or give each row `labels` and use `DataCollatorForSeq2Seq`."
+            )

@@ -12,7 +12,14 @@ from transformers.utils import can_return_tuple
 
 from .block import GPT2BBlock
 from .cache import let_grow
-from .checks import check_cache_rows, check_encoder_states, check_positions, check_shapes, check_token_ids
+from .checks import (
+    EndTokenCheck,
+    check_cache_rows,
+    check_encoder_states,
+    check_positions,
+    check_shapes,
+    check_token_ids,
+)
 from .configuration_gpt2b import GPT2BConfig
 from .decoding import DecodingMixin
 from .engines import engine_calls
@@ -22,6 +29,7 @@ from .layout import read_layout, ready_masks, real_tokens, with_real_start
 from .loading import LoadingMixin
 from .loss import IGNORED, fused_head_and_loss, language_model_targets, per_target, summed_loss
 from .masks import Mask, Pattern, cross_attention_mask, self_attention_mask
+from .master_weights import MasterWeightsMixin
 from .moe import router_statistics
 from .norms import build_norm
 from .ops import compute_dtype, drop, normalize, project
@@ -31,7 +39,7 @@ from .saving import SavingMixin
 from .versions import CACHE_NAME, cache_field, take_cache
 
 
-class GPT2BPreTrainedModel(SavingMixin, LoadingMixin, PreTrainedModel):
+class GPT2BPreTrainedModel(MasterWeightsMixin, SavingMixin, LoadingMixin, PreTrainedModel):
     config: GPT2BConfig
     config_class = GPT2BConfig
     base_model_prefix = "model"
@@ -222,6 +230,7 @@ class GPT2BForCausalLM(GPT2BPreTrainedModel, DecodingMixin, GenerationMixin):
         super().__init__(config)
         self.model = GPT2BModel(config)
         self.lm_head = undrawn(nn.Linear, config.hidden_size, config.vocab_size, bias=False)
+        self._check_end_tokens = EndTokenCheck()
         self.post_init()
 
     @can_return_tuple
@@ -271,6 +280,8 @@ class GPT2BForCausalLM(GPT2BPreTrainedModel, DecodingMixin, GenerationMixin):
         else:
             targets = language_model_targets(hidden, labels, shift_labels, attention_mask, position_ids, ignore_index)
             check_token_ids(targets.masked_fill(targets == IGNORED, 0), self.config.vocab_size, False, "Label")
+            if self.training and input_ids is not None and labels is not None:
+                self._check_end_tokens(self.config.eos_token_id, input_ids, labels, attention_mask, position_ids)
             targets = _keep(targets, logits_to_keep)
             loss, logits = self._score(_keep(hidden, logits_to_keep), targets, total)
             if balances and aux_loss is not None:
