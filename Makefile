@@ -4,6 +4,7 @@ PYTHON ?= .venv/bin/python
 TORCH ?= torch==2.13.0
 OLDEST = transformers==5.17.0 huggingface_hub==1.33.0 accelerate==1.15.0
 SOURCE = modeling_gpt2b conversion hub_card gpt2b_cli
+GPU_TESTS = tests/gpu tests/training/test_less_memory.py tests/kernels/test_self_checks.py tests/model/test_master_weights.py
 
 ifeq ($(PYTHON),.venv/bin/python)
 BASE = .venv/.base
@@ -29,7 +30,7 @@ test-transformers: $(DEV)
 	OMP_NUM_THREADS=1 $(PYTHON) tests/ecosystem/run_common_suite.py
 
 test-gpu: $(DEV)
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --on-gpu -n auto --maxprocesses 14 tests/gpu tests/training/test_less_memory.py $(ARGS)
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q --on-gpu -n auto --maxprocesses 14 $(GPU_TESTS) $(ARGS)
 
 gpu-report: $(BASE)
 	$(PYTHON) benchmarks/gpu_report.py $(ARGS)

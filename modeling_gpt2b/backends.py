@@ -9,19 +9,21 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .cache import RingCache
 from .gpu_attention import FLASH, planned_attention
-from .gpu_support import has_flash_kernel
+from .gpu_support import has_flash_kernel, has_triton
+from .kernel_checks import decoding_attention
+from .kernel_inputs import FLOAT_DTYPES
 from .masks import Mask
 from .ops import compute_dtype, is_inference, is_ordinary
 from .positions import Rotation
 from .tiled_attention import tiled_attention
 
 try:
-    from .gpu_ring_attention import store_and_attend
+    from .gpu_ring_attention import store_and_attend as gpu_store_and_attend
 except ImportError:
-    store_and_attend = None  # type: ignore[assignment]
+    gpu_store_and_attend = None  # type: ignore[assignment]
 
 try:
-    from .cpu_attention import MAX_QUERIES
+    from .cpu_attention import MAX_HEAD_DIM, MAX_QUERIES
     from .cpu_attention import attend as cpu_attend
     from .cpu_attention import store_and_attend as cpu_store_and_attend
 except ImportError:
@@ -95,6 +97,8 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale:
 def _few_queries_on_cpu(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float) -> Tensor | None:
     if cpu_attend is None or not (query.is_cpu and is_inference(query) and query.shape[2] <= MAX_QUERIES):
         return None
+    if not has_decoding_kernel(query.device, query.dtype, query.shape[3]):
+        return None
     return cpu_attend(
         query, key, value, None if mask.is_simple and mask.pattern.causal else mask.dense(torch.float32), scale
     )
@@ -112,9 +116,15 @@ def attend_in_ring(
 ) -> Tensor:
     """Attention inside a replayed step. The ring itself stands for causality and the window."""
     needs_mask = mask.bias is not None or mask.keys.documents is not None or not mask.pattern.is_banded
-    if query.is_cpu:  # There a step can hold several tokens, and a sliding layer's ring more than its window.
-        added = mask.dense(torch.float32) if needs_mask or mask.pattern.window else None
-        ring = cache.layers[layer]
-        return cpu_store_and_attend(query, key, value, ring.keys, ring.values, cache.slot, added, rotation, scale)
-    added = mask.dense(torch.float32) if needs_mask else None
-    return store_and_attend(cache, layer, query, key, value, added, rotation, scale)
+    if query.is_cpu and mask.pattern.window:  # There a sliding layer's ring holds more than its window.
+        needs_mask = True
+    kernel = cpu_store_and_attend if query.is_cpu else gpu_store_and_attend
+    return kernel(cache, layer, query, key, value, mask.dense(torch.float32) if needs_mask else None, rotation, scale)
+
+
+def has_decoding_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Whether `attend_in_ring` can run."""
+    kernel: Any = gpu_store_and_attend if has_triton(device) else None
+    if device.type == "cpu" and cpu_attend is not None and head_dim <= MAX_HEAD_DIM:
+        kernel = cpu_store_and_attend
+    return kernel is not None and dtype in FLOAT_DTYPES and decoding_attention.passes(device, kernel, dtype, head_dim)

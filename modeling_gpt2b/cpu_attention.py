@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .cpu_linear import FLOAT_DTYPES, NOTHING
+from .cache import RingCache
+from .cpu_linear import NOTHING
 from .cpu_runtime import helper, kernel, share
 from .cpu_tiles import Tile, dense_tile, prefetch
 from .cpu_vectors import LANES, exp, fields, keep_first, largest, load, maximum, scratch, splat, store, total
+from .kernel_inputs import FLOAT_DTYPES
 
 MAX_QUERIES = 16
 MAX_HEAD_DIM = 512
@@ -158,17 +160,17 @@ def rotate(heads: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
 
 
 def store_and_attend(
+    cache: RingCache,
+    layer: int,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    slot: Tensor,
     added: Tensor | None,
     rotation: tuple[Tensor, Tensor] | None,
     scale: float,
 ) -> Tensor:
-    """Rotate the new queries and keys, store keys and values in their rings from `slot` on, and attend."""
+    """Rotate the new queries and keys, store keys and values in their rings from the cache's slot on, and attend."""
+    keys, values, slot = cache.layers[layer].keys, cache.layers[layer].values, cache.slot
     _place_heads(key, rotation, keys, slot)
     _place_heads(value, None, values, slot)
     output = attend(query if rotation is None else rotate(query, rotation), keys, values, added, scale, slot)

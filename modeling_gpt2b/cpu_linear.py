@@ -17,10 +17,9 @@ from .cpu_products import MAX_DENSE_ROWS, dense_product, integer_product, quanti
 from .cpu_tiles import AMD, GROUP_WORDS, INTEGER_PRODUCTS, PAIRED_BFLOAT16, Tile
 from .cpu_vectors import FEATURES, LANES, REGISTERS
 from .huge_pages import allocate
-from .kernel_inputs import Norm, Projection
+from .kernel_inputs import FLOAT_DTYPES, Norm, Projection
 from .quantization_formats import BITS, GROUP, PANEL
 
-FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Null pointers, for the arguments that a call does without.
 NOTHING = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in (*FLOAT_DTYPES, torch.int64)}
 # Where PyTorch's product for many rows is the best: on matrix units, and in float32 where its library is at home.

@@ -34,7 +34,7 @@ from .cpu_vectors import FEATURES, I64, Constant, Pointer, read
 try:
     import numba
     from llvmlite import binding, ir
-    from numba.core import types
+    from numba.core import caching, types
     from numba.extending import intrinsic
 
     _openmp = ctypes.CDLL(torch._C.__file__)
@@ -103,6 +103,15 @@ def _compile(template: Any, source: Any, signature: Any, variant: Any = None, **
         return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
     except (RuntimeError, OSError):  # No folder is writable, or the disk is full.
         return numba.cfunc(signature, **_OPTIONS)(function)
+
+
+def cache_folder() -> Path:
+    """Where Numba keeps the compiled kernels."""
+    return Path(caching.FunctionCache(_run_steps).cache_path)
+
+
+def toolchain(device: torch.device) -> tuple[object, ...]:
+    return numba.__version__, binding.llvm_version_info, binding.get_host_cpu_name(), sorted(FEATURES)
 
 
 @intrinsic

@@ -14,7 +14,8 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 from .checks import can_read
 from .configuration_gpt2b import GPT2BConfig
-from .gpu_support import compiled, has_flash_kernel, has_triton
+from .gpu_support import can_compile, compiled, has_flash_kernel
+from .kernel_checks import masked_attention
 from .layout import PADDING
 from .masks import Mask
 
@@ -70,12 +71,18 @@ def plan_attention(mask: Mask, config: GPT2BConfig, hidden: Tensor, dtype: torch
         # which is too slow for prompts.
         fits = has_flash_kernel(hidden, dtype, config.head_dim)
         segmented = fits and mask.bias is None and not (training and mask.is_simple)
+        segmented = segmented and masked_attention.passes(hidden.device, _plan_and_attend, dtype, config.head_dim, True)
     if segmented and mask.pattern.is_banded:
         mask.plan = _segments(mask, len(hidden))
     elif not mask.is_simple and queries >= FEWEST_FLEX_QUERIES and config.head_dim >= 16:
         drops = training and config.attention_dropout > 0
-        if not drops and dtype != torch.float64 and has_triton(hidden.device):
+        if not drops and dtype != torch.float64 and can_compile(hidden.device):
             mask.plan = _block_mask(mask, len(hidden))
+
+
+def _plan_and_attend(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
+    mask.plan = _segments(mask, len(query))
+    return _attend_in_segments("sdpa", query, key, value, mask, scale, dropout)
 
 
 def _segments(mask: Mask, batch: int) -> Segments | None:
@@ -89,7 +96,10 @@ def _segments(mask: Mask, batch: int) -> Segments | None:
     if len(query_index) == 0:
         return None
     labels = (documents * batch + rows[:-1, None]).flatten()[key_index]
-    key_ends = labels.unique_consecutive(return_counts=True)[1].cumsum(0)
+    # With one query to a row, flash kernels take each segment to have one. So documents that have none are left out.
+    asked = torch.isin(labels, labels[key_index % keys >= keys - queries])
+    key_index = key_index[asked]
+    key_ends = labels[asked].unique_consecutive(return_counts=True)[1].cumsum(0)
     query_ends = (key_index % keys >= keys - queries).cumsum(0)[key_ends - 1]
     ends = F.pad(query_ends, (1, 0)).int(), F.pad(key_ends, (1, 0)).int()
     return Segments(*ends, *((None, None) if len(key_index) == real.numel() else (query_index, key_index)))

@@ -14,6 +14,7 @@ from transformers.cache_utils import Cache
 from .cache import RingCache
 from .checks import reading_no_values
 from .gpu_support import has_triton
+from .kernel_checks import cuda_graph
 from .replaying import ADAPTER_MODULES, is_replayable
 from .versions import cache_field
 
@@ -37,7 +38,7 @@ def can_graph(
         return False
     # A ring forgets keys that the caller's cache should get back.
     forgets = keeps_cache and "sliding_attention" in model.config.layer_types
-    return not forgets and model.dtype != torch.float64 and is_replayable(model, cache, mask)
+    return not forgets and is_replayable(model, cache, mask) and cuda_graph.passes(model.device, _capture)
 
 
 def _fingerprint(model: Any) -> tuple[Any, ...] | None:

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from .gpu_pointwise import add_splits, norm_statistics, normalize, normalized
 from .gpu_runtime import on, overlaps, tl, triton, wait_for_inputs
-from .gpu_support import has_triton
 from .gpu_weights import load_tile, prefetch_rows
-from .kernel_inputs import Norm, Projection
+from .kernel_inputs import FLOAT_DTYPES, Norm, Projection
 from .quantization_formats import BITS
 
 MOST_DENSE_ROWS = 32
@@ -184,7 +183,7 @@ def _project(
 
 def _fits(x: Tensor, projections: Sequence[Projection], sizes: list[int], extras: list[Tensor | None]) -> bool:
     first = projections[0]
-    if x.dtype not in (torch.float32, torch.bfloat16, torch.float16) or x.numel() == 0 or len(set(sizes[1:])) > 1:
+    if x.dtype not in FLOAT_DTYPES or x.numel() == 0 or len(set(sizes[1:])) > 1:
         return False
     if any((other.format, other.bias is None) != (first.format, first.bias is None) for other in projections):
         return False
@@ -196,9 +195,7 @@ def _fits(x: Tensor, projections: Sequence[Projection], sizes: list[int], extras
             return False
     if any(extra is not None and (extra.device, extra.dtype) != (x.device, x.dtype) for extra in extras):
         return False
-    if x.is_cuda and first.format == "fp8" and torch.cuda.get_device_capability(x.device) < (8, 9):
-        return False
-    return not x.is_cuda or has_triton(x.device)
+    return not (x.is_cuda and first.format == "fp8" and torch.cuda.get_device_capability(x.device) < (8, 9))
 
 
 def project(

@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 import torch
 
@@ -12,12 +13,21 @@ try:
 except ImportError as error:
     raise ImportError("The GPU kernels need Triton, which PyTorch's CUDA builds bring along.") from error
 
-__all__ = ["on", "overlaps", "tl", "triton", "wait_for_inputs"]
+__all__ = ["cache_folder", "on", "overlaps", "tl", "toolchain", "triton", "wait_for_inputs"]
 
 
 def on(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current device. Tests run its interpreter on the CPU."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def cache_folder() -> Path:
+    """Where Triton keeps the compiled kernels."""
+    return Path(triton.knobs.cache.dir)
+
+
+def toolchain(device: torch.device) -> tuple[object, ...]:
+    return triton.__version__, torch.cuda.get_device_name(device)
 
 
 @functools.cache

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .kernel_checks import compiled_code
+
 
 @functools.cache
 def has_triton(device: torch.device) -> bool:
@@ -17,6 +19,10 @@ def has_triton(device: torch.device) -> bool:
         return False
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     return bool(_is_ampere_or_later(device) and compiler and importlib.util.find_spec("triton"))
+
+
+def can_compile(device: torch.device) -> bool:
+    return has_triton(device) and compiled_code.passes(device)
 
 
 def has_flash_kernel(x: torch.Tensor, dtype: torch.dtype, head_dim: int) -> bool:

@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # of the activations that kernels take
 
 
 class Projection(NamedTuple):

@@ -1,5 +1,6 @@
 """The language-model loss. In training, the head and the loss run together on a few rows of logits at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from .gpu_support import has_triton
 from .huge_pages import prefer_huge_pages
+from .kernel_checks import chunked_loss, cross_entropy_kernel
 from .layout import document_starts, real_tokens
 from .lazy_logits import WITHOUT_LABELS, lazy_logits
 from .ops import as_projection, compute_dtype, is_ordinary
@@ -85,6 +87,8 @@ def fused_head_and_loss(head: nn.Module, hidden: Tensor, targets: Tensor) -> tup
         return None
     if dtype == (torch.float16 if hidden.is_cpu else torch.float64):
         return None
+    if not chunked_loss.passes(hidden.device, _HeadAndLoss, dtype):
+        return None
     weight = projection.weight
     # Products run at full speed only on aligned sizes, which GPT-2's 50,257 is not.
     padded = _empty(weight, (len(weight) + -len(weight) % 128, weight.shape[1]), dtype)
@@ -114,6 +118,11 @@ def cross_entropy_in_place(logits: Tensor, targets: Tensor, vocab_size: int, gai
     return loss
 
 
+def _choose_cross_entropy(x: Tensor) -> Callable[..., Tensor]:
+    kernel = cpu_cross_entropy if _has_cpu_kernels(x) else gpu_cross_entropy if has_triton(x.device) else None
+    return kernel if kernel and cross_entropy_kernel.passes(x.device, kernel, x.dtype) else cross_entropy_in_place
+
+
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
     """`total += left @ right` at the precision of `total`, which need not be initialized if `first`."""
     if _has_cpu_kernels(left):
@@ -138,8 +147,7 @@ class _HeadAndLoss(torch.autograd.Function):
         # One chunk is smaller than the weight's gradient. So it is kept, and that is formed once, already scaled.
         ctx.defers = ctx.needs_input_grad[1] and hidden.is_cpu and len(hidden) <= step
         grad_weight = _empty(padded, padded.shape, wide) if ctx.needs_input_grad[1] and not ctx.defers else None
-        cross_entropy = gpu_cross_entropy if has_triton(hidden.device) else cross_entropy_in_place
-        cross_entropy = cpu_cross_entropy if _has_cpu_kernels(padded) else cross_entropy
+        cross_entropy = _choose_cross_entropy(padded)
         room = _empty(hidden, (min(step, len(hidden)), len(padded)), padded.dtype)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), step):

@@ -4,7 +4,7 @@ Reading a weight would bypass LoRA, hooks, offload and tensor parallelism, so a 
 plain and unhooked. A kernel may still decline by returning None. The plain route is every kernel's reference.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from .checks import can_read, is_recording
-from .kernel_inputs import Norm, Projection
+from .gpu_support import has_triton
+from .kernel_checks import expert_matmul, inference_matmul
+from .kernel_inputs import FLOAT_DTYPES, Norm, Projection
 from .norms import RMSNorm
 from .training_ops import drop_with_grad, grouped_linear_with_grad, project_with_grad
 
@@ -121,11 +123,9 @@ def _project_with_kernel(
     activation: nn.Module | None,
     residual: Tensor | None,
 ) -> Sequence[Tensor] | None:
-    kernel = (
-        project_with_grad if not is_inference(x) else cpu_project if x.is_cpu else gpu_project if x.is_cuda else None
-    )
+    kernel = project_tensors if is_inference(x) else project_with_grad
     projections = [projection for linear in linears if (projection := as_projection(linear)) is not None]
-    if kernel is None or len(projections) < len(linears):
+    if len(projections) < len(linears):
         return None
     plain_norm = None if norm is None else as_norm(norm)
     name = None if activation is None else as_activation(activation)
@@ -134,15 +134,31 @@ def _project_with_kernel(
     return kernel(x, projections, plain_norm, name, residual)
 
 
-def project_tensors(x: Tensor, projections: Sequence[Projection]) -> Sequence[Tensor] | None:
-    """The products by this device's inference kernel, for a module that holds its weights in a form of its own."""
-    kernel = cpu_project if x.is_cpu else gpu_project if x.is_cuda else None
-    return None if kernel is None else kernel(x, projections, None, None, None)
+def project_tensors(
+    x: Tensor,
+    projections: Sequence[Projection],
+    norm: Norm | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Sequence[Tensor] | None:
+    """`project` by this device's inference kernel, also for a module that holds its weights in a form of its own."""
+    kernel = _inference_kernel(x, {projection.format for projection in projections})
+    return None if kernel is None else kernel(x, projections, norm, activation, residual)
+
+
+def _inference_kernel(x: Tensor, formats: Iterable[str]) -> Callable[..., Sequence[Tensor] | None] | None:
+    device = x.device
+    kernel = cpu_project if x.is_cpu else gpu_project if has_triton(device) else None
+    if kernel is None or x.dtype not in FLOAT_DTYPES or not x.numel():
+        return None
+    # Kernels choose their tiles by the power of two that holds the rows.
+    rows = min(1 << (x.numel() // x.shape[-1] - 1).bit_length(), 128)
+    return kernel if all(inference_matmul.passes(device, kernel, x.dtype, each, rows) for each in formats) else None
 
 
 def normalize(norm: nn.Module, x: Tensor) -> Tensor:
-    """`norm(x)`."""
-    plain = as_norm(norm) if cpu_normalize is not None and x.is_cpu and is_inference(x) else None
+    """`norm(x)`. Its kernel is a part of the matmul's, and is checked with that."""
+    plain = as_norm(norm) if x.is_cpu and is_inference(x) and _inference_kernel(x, ["dense"]) else None
     return norm(x) if plain is None or (output := cpu_normalize(x, plain)) is None else output
 
 
@@ -163,6 +179,7 @@ def mix_experts(
 ) -> Tensor | None:
     """All of the experts' work for a few tokens, where a kernel can do it."""
     plain = cpu_mix_experts is not None and x.is_cpu and is_inference(x) and type(down.weight) is nn.Parameter
+    plain = plain and x.dtype in FLOAT_DTYPES and expert_matmul.passes(x.device, cpu_mix_experts, x.dtype)
     name = as_activation(activation) if plain else None
     return None if name is None else cpu_mix_experts(x, chosen, shares, widening, down, name)
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
+from .backends import has_decoding_kernel
 from .cache import GrowingLayer
 from .ops import is_unhooked
 
@@ -26,7 +27,11 @@ def is_replayable(model: Any, cache: Cache, mask: Tensor | None) -> bool:
     # A ring forgets keys that padding in between keeps in the window.
     if "sliding_attention" in model.config.layer_types and mask is not None and (mask[:, 1:] < mask[:, :-1]).any():
         return False
-    return all(
-        is_unhooked(module) and not module.training and type(module).__module__.startswith(_KNOWN_MODULES)
-        for module in model.modules()
-    ) and all(type(weight) is nn.Parameter and weight.device == device for weight in model.parameters())
+    return (
+        all(
+            is_unhooked(module) and not module.training and type(module).__module__.startswith(_KNOWN_MODULES)
+            for module in model.modules()
+        )
+        and all(type(weight) is nn.Parameter and weight.device == device for weight in model.parameters())
+        and has_decoding_kernel(device, model.dtype, model.config.head_dim)
+    )

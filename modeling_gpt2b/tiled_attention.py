@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .kernel_checks import masked_attention
 from .kernel_inputs import AttentionPass
 from .masks import Mask
 from .ops import compute_dtype
@@ -40,12 +41,15 @@ def tiled_attention(
         return None
     queries, keys, dtype = query.shape[2], key.shape[2], compute_dtype(query)
     fused = mask.is_simple and (queries == keys or not mask.pattern.causal) and not (dropout and not query.is_cuda)
-    if _has_kernel(query):
-        # Where PyTorch's products are slow, so is its fused attention.
-        pays = queries >= FEWEST_KERNEL_QUERIES and (not fused or (OWN_FLOAT32 and queries >= 64))
-    else:
-        pays = queries > TILE_QUERIES and not fused and (query.is_cpu or queries * keys >= FEWEST_GPU_SCORES)
-    return attend_in_tiles(query.to(dtype), key.to(dtype), value.to(dtype), mask, scale, dropout) if pays else None
+    # Where PyTorch's products are slow, so is its fused attention.
+    kernel_pays = queries >= FEWEST_KERNEL_QUERIES and (not fused or (OWN_FLOAT32 and queries >= 64))
+    plain_pays = queries > TILE_QUERIES and not fused and (query.is_cpu or queries * keys >= FEWEST_GPU_SCORES)
+    trains = any(states.requires_grad for states in (query, key, value))
+    if kernel_pays and _has_kernel(query):
+        masked_attention.passes(query.device, attend_in_tiles, dtype, query.shape[3], trains)  # or the kernel is gone
+    if not (kernel_pays if _has_kernel(query) else plain_pays):
+        return None
+    return attend_in_tiles(query.to(dtype), key.to(dtype), value.to(dtype), mask, scale, dropout)
 
 
 def attend_in_tiles(query: Tensor, key: Tensor, value: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
@@ -73,7 +77,8 @@ def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Mask) -> bool:
 
 
 def _has_kernel(query: Tensor) -> bool:
-    return cpu_forward_pass is not None and query.is_cpu and query.dtype != torch.float64
+    fits = cpu_forward_pass is not None and query.is_cpu and query.dtype != torch.float64
+    return fits and query.device not in masked_attention.failed
 
 
 class _TiledAttention(torch.autograd.Function):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .kernel_checks import dropout_kernel, training_matmul
 from .kernel_inputs import Norm, Projection
 
 try:
@@ -73,6 +74,8 @@ def drop_with_grad(x: Tensor, probability: float, residual: Tensor | None, scale
     if residual is not None and not (_is_plain(residual) and residual.shape == x.shape):
         return None
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    if not dropout_kernel.passes(x.device, Dropout, x.dtype, dtype):
+        return None
     draw = draw_seed(), probability, scale
     dropped = Dropout.apply(x, residual, draw, dtype)
     if residual is not None or (recipe := _recipe(x)) is None:
@@ -123,4 +126,5 @@ def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and (x.dtype == weight.dtype or torch.is_autocast_enabled("cpu"))
         and x.numel() >= FEWEST_ROWS * x.shape[-1]
         and x.numel() * weight.shape[-2] >= FEWEST_MULTIPLICATIONS
+        and training_matmul.passes(x.device, Linear, _precision(x), weight.dtype)
     )

@@ -21,6 +21,17 @@ def pytest_configure(config):
         raise pytest.UsageError("PyTorch finds no usable CUDA GPU. `make test` runs what can be checked without one.")
 
 
+@pytest.fixture(autouse=True)
+def no_kernel_steps_aside(monkeypatch):
+    """A wrong kernel would otherwise leave its tests to PyTorch, and they would pass."""
+    from modeling_gpt2b.self_check import SelfCheck
+
+    def fail(check, device, error):
+        raise AssertionError(f"The {check.name} failed its self-check on {device}.") from error
+
+    monkeypatch.setattr(SelfCheck, "step_aside", fail)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..gpu_support import can_compile
+from ..self_check import SelfCheck, assert_near, sample
 from .optimizers import compiled
 
 try:
@@ -76,19 +78,29 @@ def unpack(saved: Tensor | Compressed) -> Tensor:
 
 
 def compress(groups: Tensor) -> tuple[Tensor, Tensor]:
-    if not groups.is_cpu or compress_groups is None:
-        return (compiled(compress_reference) if groups.is_cuda else compress_reference)(groups)
+    if not _has_kernels(groups.device, groups.dtype):
+        return (compiled(compress_reference) if can_compile(groups.device) else compress_reference)(groups)
     codes, scales = torch.empty_like(groups, dtype=torch.int8), groups.new_empty(len(groups), 1, dtype=torch.bfloat16)
     compress_groups(groups, codes, scales, len(groups), GROUP, 1 / LEVELS)
     return codes, scales
 
 
 def expand(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    if not codes.is_cpu or expand_groups is None:
-        return (compiled(expand_reference) if codes.is_cuda else expand_reference)(codes, scales, dtype)
+    if not _has_kernels(codes.device, dtype):
+        return (compiled(expand_reference) if can_compile(codes.device) else expand_reference)(codes, scales, dtype)
     values = torch.empty_like(codes, dtype=dtype)
     expand_groups(codes, scales, values, len(codes), GROUP)
     return values
+
+
+def _has_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and compress_groups is not None and _activation_compression.passes(device, dtype)
+
+
+@SelfCheck
+def _activation_compression(device: torch.device, dtype: torch.dtype) -> None:
+    groups = sample(device, dtype, 9, GROUP)
+    assert_near(expand(*compress(groups), dtype), expand_reference(*compress_reference(groups), dtype), torch.int8)
 
 
 def compress_reference(groups: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..gpu_support import has_triton
+from ..gpu_support import can_compile
+from ..self_check import SelfCheck, assert_near, sample
 
 try:
     from .cpu_kernels import adamw_8bit
@@ -126,16 +127,33 @@ def _step(group: dict[str, Any], count: int) -> Step:
 
 def _update(tensors: list[Tensor], step: Step, seed: int) -> None:
     weight, count = tensors[0], len(tensors[0])
-    if has_triton(weight.device):
+    has_kernel = weight.is_cpu and tensors[2].dtype == torch.int8 and adamw_8bit is not None
+    if can_compile(weight.device):
         numbers = torch.tensor(step).to(weight.device, non_blocking=True)  # floats would each be compiled in
         compiled(adamw_reference)(*tensors, numbers, torch.tensor(seed).to(weight.device, non_blocking=True))
-    elif weight.is_cpu and tensors[2].dtype == torch.int8 and adamw_8bit is not None:
-        adamw_8bit(*tensors, count, *step, seed, RMS_OFFSET, weight.dtype == torch.bfloat16)
-        torch.autograd.graph.increment_version(weight)
+    elif has_kernel and _optimizer_kernel.passes(weight.device, weight.dtype):
+        _update_with_kernel(tensors, step, seed)
     else:
         size = CHUNK if weight.is_cpu else 64 * CHUNK
         for start in range(0, count, size):
             adamw_reference(*(tensor[start : start + size] for tensor in tensors), step, seed + start)  # type: ignore[call-arg]
+
+
+def _update_with_kernel(tensors: list[Tensor], step: Step, seed: int) -> None:
+    adamw_8bit(*tensors, len(tensors[0]), *step, seed, RMS_OFFSET, tensors[0].dtype == torch.bfloat16)
+    torch.autograd.graph.increment_version(tensors[0])
+
+
+@SelfCheck
+def _optimizer_kernel(device: torch.device, dtype: torch.dtype) -> None:
+    ours = [sample(device, dtype, 500, seed=seed) for seed in range(2)]
+    ours += [torch.zeros(500, dtype=state) for state in (torch.int8, torch.uint8)]
+    theirs = [tensor.clone() for tensor in ours]
+    for count in (1, 2):
+        step = _step({"betas": (0.9, 0.95), "lr": 1.0, "weight_decay": 0.1, "eps": 1e-8}, count)
+        _update_with_kernel(ours, step, count)
+        adamw_reference(*theirs, step, count)  # type: ignore[call-arg]
+    assert_near(ours[0], theirs[0], torch.int8)
 
 
 def adamw_reference(weight: Tensor, grad: Tensor, mean: Tensor, spread: Tensor, step: Any, seed: Any) -> None:

@@ -25,6 +25,7 @@ def captures(monkeypatch):
         return capture(step, device) if DEVICE == "cuda" else step
 
     monkeypatch.setattr(gpu_decoding, "_capture", count)
+    monkeypatch.setattr(gpu_decoding.cuda_graph, "passes", lambda *_: True)  # which would capture one more
     if DEVICE == "cpu":
         monkeypatch.setattr(gpu_decoding, "has_triton", lambda device: True)
         monkeypatch.setattr(torch.cuda, "Event", Mock)

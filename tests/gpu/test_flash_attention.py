@@ -27,6 +27,8 @@ def calls(monkeypatch):
         assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32 and q.stride(-1) == k.stride(-1) == 1
         assert (cu_seqlens_q[-1], cu_seqlens_k[-1]) == (len(q), len(k))
         assert cu_seqlens_q.diff().max() <= max_seqlen_q and cu_seqlens_k.diff().max() <= max_seqlen_k
+        # With one query at most, it reshapes grouped queries as if every segment had one.
+        assert max_seqlen_q > 1 or len(q) == len(cu_seqlens_q) - 1
         assert alibi_slopes is None or alibi_slopes.dtype == torch.float32
         calls.append({"tokens": len(q), "dropout": dropout_p})
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))

@@ -42,6 +42,7 @@ def check_gradients(name, layout, dtype, backend="sdpa", prepare=None):
 
 @pytest.fixture
 def compiles(monkeypatch):
+    assert gpu_training.can_compile(torch.device(DEVICE, 0))  # before counting, since its self-check compiles
     torch._dynamo.reset()
     counters.clear()
     monkeypatch.setattr(gpu_training, "SMALLEST_COMPILED", 0)
@@ -196,3 +197,25 @@ def test_flex_attention_without_compiling(name, monkeypatch):
     monkeypatch.setattr(modeling_gpt2b, "plan_attention", plan)
     actual = model.to(DEVICE)(ids.to(DEVICE), mask.to(DEVICE)).logits.cpu()
     assert_near(actual[mask.bool()], expected[mask.bool()])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "dtype"), [("llama", torch.float32), ("alibi", torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("layout", ["plain", "left"])
+def test_grouped_queries_never_take_the_kernel_that_holds_every_score(name, dtype, layout):
+    model = tiny_model(**VARIANTS[name] | {"num_key_value_heads": 2}).to(DEVICE, dtype).train()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(**on_device(BATCHES[layout]))
+    kernels = {event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")}
+    assert kernels and not any("math" in kernel for kernel in kernels)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", *FLASH])
+@torch.no_grad()
+def test_decoding_behind_a_packed_cache_with_grouped_queries(backend):
+    expected = tiny_model(**VARIANTS["llama"])(ROWS[-1][None]).logits[:, -1:]
+    model = tiny_model(attn_implementation=backend, **VARIANTS["llama"]).to(DEVICE, torch.bfloat16)
+    ids, positions = on_device(BATCHES["packed"]).values()
+    cache = cache_of(model(ids[:, :-1], position_ids=positions[:, :-1]))
+    actual = model(ids[:, -1:], position_ids=positions[:, -1:], past_key_values=cache).logits
+    assert_near(actual, expected, torch.bfloat16)

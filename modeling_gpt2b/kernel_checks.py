@@ -1,0 +1,144 @@
+"""The small comparisons that each family of kernels must pass; see `self_check.py`. Callers hand in the kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .cache import RingCache
+from .kernel_inputs import Norm, Projection
+from .layout import Tokens
+from .masks import Mask, Pattern
+from .positions import Rotation
+from .quantization_formats import dequantize_weight, quantize_weight
+from .self_check import SelfCheck, assert_near, assert_same_function, exact, sample
+
+Kernel = Callable[..., Any]
+
+
+@SelfCheck
+def inference_matmul(device: torch.device, project: Kernel, dtype: torch.dtype, format: str, rows: int) -> None:
+    """A gated MLP with its norm and its residual, which takes every step that the kernel has."""
+    width, inner = 136, 584
+    x, gain, shift = (
+        sample(device, dtype, *shape, seed=seed) for seed, shape in enumerate([(rows, width), (width,), (width,)])
+    )
+    projections, layers = [], []
+    for seed, (outputs, inputs) in enumerate([(inner, width), (inner, width), (width, inner)]):
+        weight = sample(device, dtype, outputs, inputs, seed=seed) * inputs**-0.5
+        projection = Projection(weight, bias := sample(device, dtype, outputs, seed=seed + 3))
+        if format != "dense":
+            codes, scales = quantize_weight(weight, format)
+            projection = Projection(codes, bias, scales, format, outputs)
+            weight = dequantize_weight(projection, inputs, torch.float32)
+        projections.append(projection)
+        layers.append((exact(weight), exact(bias)))
+    if (gated := project(x, projections[:2], Norm(gain, shift, 1e-5, True), "silu", None)) is None:
+        return  # It declines such inputs.
+    rounding = dtype if format in ("dense", "fp8") else torch.int8  # the integer kernels may round their inputs
+    normed = F.layer_norm(exact(x), (width,), exact(gain), exact(shift))
+    assert_near(gated[0], F.silu(F.linear(normed, *layers[0])) * F.linear(normed, *layers[1]), rounding)
+    (output,) = project(gated[0], projections[2:], None, None, x)
+    assert_near(output, F.linear(exact(gated[0]), *layers[2]) + exact(x), rounding)
+
+
+@SelfCheck
+def expert_matmul(device: torch.device, mix: Kernel, dtype: torch.dtype) -> None:
+    x, up, down = (sample(device, dtype, *shape) / 2 for shape in [(2, 40), (3, 48, 40), (3, 40, 24)])
+    chosen, shares = torch.tensor([[2, 0], [1, 2]]), sample(device, torch.float32, 2, 2).softmax(dim=1)
+    gate, value = torch.einsum("tkoi,ti->tko", exact(up)[chosen], exact(x)).chunk(2, dim=-1)
+    expected = torch.einsum("tkoi,tki,tk->to", exact(down)[chosen], F.silu(gate) * value, exact(shares))
+    assert_near(mix(x, chosen, shares, Projection(up, None), Projection(down, None), "silu"), expected, dtype)
+
+
+@SelfCheck
+def training_matmul(device: torch.device, linear: Any, dtype: torch.dtype, weight_dtype: torch.dtype) -> None:
+    inputs = [sample(device, dtype, 37, 70), sample(device, weight_dtype, 41, 70), sample(device, weight_dtype, 41)]
+    leaves = [tensor.requires_grad_() for tensor in inputs]
+    rounding = min(dtype, weight_dtype, key=lambda each: each.itemsize)
+    assert_same_function(lambda x, *layer: linear.apply(x, [len(x)], None, *layer)[0], F.linear, leaves, rounding)
+
+
+@SelfCheck
+def dropout_kernel(device: torch.device, dropout: Any, dtype: torch.dtype, output_dtype: torch.dtype) -> None:
+    x = sample(device, dtype, 8192)
+    kept = (output := dropout.apply(x, None, (1, 0.25, 1.0), output_dtype)) != 0
+    assert_near(output, exact(x) * kept / 0.75, dtype)
+    assert_near(kept.double().mean(), torch.tensor(0.75), torch.bfloat16)
+
+
+@SelfCheck
+def decoding_attention(device: torch.device, store_and_attend: Kernel, dtype: torch.dtype, head_dim: int) -> None:
+    """One rotated token, with grouped queries, behind a partly filled cache."""
+    query, key, value = (sample(device, dtype, 1, heads, 1, head_dim, seed=at) for at, heads in enumerate((4, 2, 2)))
+    held, angles = 300, sample(device, torch.float32, 1, 1, 1, head_dim // 2)
+    cache, rotation = RingCache([320], 320, key), Rotation(angles.cos(), angles.sin())
+    cache.slot.fill_(held)
+    ring, cached = cache.layers[0], []
+    for seed, (buffer, new) in enumerate(((ring.keys, rotation.apply(key)), (ring.values, value))):
+        buffer.copy_(sample(device, dtype, *buffer.shape, seed=seed))
+        cached.append(exact(torch.cat((buffer[:, :, :held], new), dim=2)))
+    expected = F.scaled_dot_product_attention(exact(rotation.apply(query)), *cached, scale=0.1, enable_gqa=True)
+    assert_near(store_and_attend(cache, 0, query, key, value, None, rotation, 0.1), expected.transpose(1, 2), dtype)
+    assert_near(ring.keys[:, :, held], cached[0][:, :, held], dtype)
+
+
+@SelfCheck
+def masked_attention(device: torch.device, attend: Kernel, dtype: torch.dtype, head_dim: int, trains: bool) -> None:
+    """Two packed documents under a sliding window, with grouped queries."""
+    positions = torch.cat((torch.arange(45), torch.arange(27)))[None]
+    tokens = Tokens(positions, (positions == 0).cumsum(dim=1)).to(device)
+    mask = Mask(Pattern("sliding_attention", size=30), tokens, tokens, aligned=True)
+    states = [sample(device, dtype, 1, heads, 72, head_dim, seed=at) for at, heads in enumerate((4, 2, 2))]
+
+    def reference(*states: Tensor) -> Tensor:
+        output = F.scaled_dot_product_attention(*states, mask.visible().cpu(), scale=0.1, enable_gqa=True)
+        return output.transpose(1, 2)
+
+    leaves = [tensor.requires_grad_(trains) for tensor in states]
+    assert_same_function(lambda *states: attend(*states, mask, 0.1, 0.0), reference, leaves, dtype)
+
+
+@SelfCheck
+def cross_entropy_kernel(device: torch.device, cross_entropy_in_place: Kernel, dtype: torch.dtype) -> None:
+    logits, targets = sample(device, dtype, 4, 256) * 3, torch.tensor([0, -100, 200, 5])
+    leaf = exact(logits).requires_grad_()
+    (expected := F.cross_entropy(leaf[:, :201], targets, reduction="sum")).backward()
+    assert_near(cross_entropy_in_place(logits, targets.to(device), 201, 1.0), expected, dtype)
+    assert_near(logits, leaf.grad, dtype)  # type: ignore[arg-type]
+
+
+@SelfCheck
+def chunked_loss(device: torch.device, head_and_loss: Any, dtype: torch.dtype) -> None:
+    targets = torch.arange(40) * 3
+
+    def kernel(hidden: Tensor, weight: Tensor) -> Tensor:
+        return head_and_loss.apply(hidden, weight, weight.detach(), targets.to(device))
+
+    def reference(hidden: Tensor, weight: Tensor) -> Tensor:
+        return F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+
+    leaves = [(sample(device, dtype, rows, 48) / 2).requires_grad_() for rows in (40, 128)]
+    # A GPU may have been told to multiply float32 in TF32.
+    assert_same_function(kernel, reference, leaves, dtype if device.type == "cpu" else torch.bfloat16)
+
+
+@SelfCheck
+def cuda_graph(device: torch.device, capture: Kernel) -> None:
+    x = sample(device, torch.float32, 64)
+    replay = capture(lambda: x * 2, device)
+    x.add_(1)
+    assert_near(replay(), 2 * exact(x), x.dtype)
+
+
+@SelfCheck
+def compiled_code(device: torch.device) -> None:
+    """`torch.compile`, which needs a working compiler and Python's headers."""
+
+    def function(x: Tensor) -> Tensor:
+        return F.gelu(F.layer_norm(x, x.shape[-1:])) + x
+
+    leaves = [sample(device, torch.float32, 8, 64).requires_grad_()]
+    assert_same_function(torch.compile(function), function, leaves, torch.float32)
