@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from modeling_gpt2b import GPT2BConfig
 from modeling_gpt2b.configuration_gpt2b import DROPOUTS
-from modeling_gpt2b.loading import some_of
+from modeling_gpt2b.stored_files import some_of
 
 from .families.gpt2 import GPT2
 from .family import BIASES, QKV, Fields, Module, layer_modules

@@ -7,6 +7,8 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 from transformers import PreTrainedTokenizerBase
 
+from .older_readers import added_tokens_around_text
+
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -75,14 +77,11 @@ class Vocabulary:
         elif template:
             writer.add_chat_template(template)
 
-    @property
-    def adds_bos(self) -> bool:
-        return self.tokenizer("a")["input_ids"][0] == self.tokenizer.bos_token_id
-
     def _write_special_tokens(self, writer: GGUFWriter) -> None:
         tokenizer = self.tokenizer
-        writer.add_add_bos_token(self.adds_bos)
-        writer.add_add_eos_token(tokenizer("a")["input_ids"][-1] == tokenizer.eos_token_id)
+        adds_bos, adds_eos = added_tokens_around_text(tokenizer)
+        writer.add_add_bos_token(adds_bos)
+        writer.add_add_eos_token(adds_eos)
         # The format has three places for tokens that end a reply.
         stops = zip(
             (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), self.stop_ids, strict=False

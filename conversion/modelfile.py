@@ -1,52 +1,72 @@
 """Ollama's Modelfile for an exported GGUF file."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jinja2 import TemplateError
-
 from .gguf_vocabulary import Vocabulary
+from .go_template import go_template
 
-_MARK = "\ue000"  # stands for a message's text
-_NOT_PLAIN_TEXT = re.compile(r'{{|{\Z|"""')  # would end the template, or start an action in it
+# Transformers' setting -> Ollama's name for it, and Transformers' default. Ollama's defaults are others.
+_SAMPLING = {
+    "temperature": ("temperature", 1.0),
+    "top_k": ("top_k", 50),
+    "top_p": ("top_p", 1.0),
+    "min_p": ("min_p", 0.0),
+    "typical_p": ("typical_p", 1.0),
+}
+# Settings that change the text and that Ollama lacks -> the value at which they do nothing.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "top_h")),
+}
 
 
-def modelfile(file_name: str, vocabulary: Vocabulary, generation: Mapping[str, Any]) -> str:
-    """The file's text: the model, its chat template in Go's syntax, its stop tokens and its sampling settings."""
-    lines = [f"FROM ./{file_name}"]
-    if template := _go_template(vocabulary):
+def modelfile(
+    file_name: str, vocabulary: Vocabulary, generation: Mapping[str, Any], licences: Sequence[str] = ()
+) -> tuple[str, list[str]]:
+    """The file's text, with the chat template, the generation config and the licences, and notes for the user."""
+    generation = {name: value for name, value in generation.items() if value is not None}
+    lines, notes = [f"FROM ./{file_name}"], []
+    if template := go_template(vocabulary.tokenizer):
         lines.append(f'TEMPLATE """{template}"""')
-    stops = [str(vocabulary.tokenizer.decode([index])) for index in vocabulary.stop_ids]
-    # A Modelfile has no escapes. A stop token that cannot be quoted still works through the GGUF file.
-    lines += [f'PARAMETER stop "{stop}"' for stop in stops if re.fullmatch(r'[^"\r\n]+', stop)]
-    lines.append(f"PARAMETER repeat_penalty {float(generation.get('repetition_penalty') or 1)}")  # Ollama's is 1.1
-    if generation.get("do_sample"):
-        kinds = {"temperature": float, "top_k": int, "top_p": float}
-        lines += [f"PARAMETER {name} {kind(generation[name])}" for name, kind in kinds.items() if generation.get(name)]
-    return "\n".join(lines) + "\n"
+    elif vocabulary.tokenizer.chat_template:
+        notes.append(
+            "The chat template does more than put fixed text between messages, so the Modelfile has no TEMPLATE. "
+            "Add one before you chat with the model in Ollama. llama.cpp uses the template in the GGUF file."
+        )
+
+    strings = generation.get("stop_strings", [])
+    strings = [strings] if isinstance(strings, str) else strings
+    tokens = [str(vocabulary.tokenizer.decode([index])) for index in vocabulary.stop_ids]
+    # A stop token that cannot be quoted still works through the GGUF file.
+    lines += [f"PARAMETER stop {_quoted(stop)}" for stop in [*tokens, *strings] if _can_quote(stop)]
+    lines += [f"PARAMETER {name} {value}" for name, value in _parameters(generation).items()]
+    lines += ['LICENSE """' + text.replace('"""', "'''").strip() + '\n"""' for text in licences]
+
+    lost = [name for name, idle in _UNSUPPORTED.items() if (generation.get(name) or idle) != idle]
+    if lost := lost + ["stop_strings"] * (not all(map(_can_quote, strings))):
+        notes.append(f"A Modelfile cannot express the generation config's {', '.join(lost)}.")
+    return "\n".join(lines) + "\n", notes
 
 
-def _go_template(vocabulary: Vocabulary) -> str | None:
-    """Read off what the chat template puts between messages. None, if it does more than that."""
-    tokenizer = vocabulary.tokenizer
-    if not tokenizer.chat_template:
-        return None
+def _parameters(generation: Mapping[str, Any]) -> dict[str, float]:
+    parameters = {theirs: type(default)(generation.get(ours, default)) for ours, (theirs, default) in _SAMPLING.items()}
+    if not generation.get("do_sample"):
+        parameters["temperature"] = 0
+    parameters["repeat_penalty"] = float(generation.get("repetition_penalty", 1))
+    if parameters["repeat_penalty"] != 1:
+        parameters["repeat_last_n"] = -1  # the whole context, as in Transformers
+    if "max_new_tokens" in generation:
+        parameters["num_predict"] = int(generation["max_new_tokens"])
+    return parameters
 
-    def gaps(*roles: str) -> list[str]:
-        messages = [{"role": role, "content": _MARK} for role in roles]
-        try:
-            text = str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
-        except TemplateError:  # some templates refuse a system message
-            return []
-        return text.removeprefix(str(tokenizer.bos_token) if vocabulary.adds_bos else "").split(_MARK)
 
-    turns, with_system = gaps("user", "assistant", "user"), gaps("system", "user")
-    if len(turns) != 4 or turns[1] != turns[3] or any(map(_NOT_PLAIN_TEXT.search, turns + with_system)):
-        return None
-    start, after_user, after_reply, _ = turns
-    if len(with_system) == 3:
-        start = "{{ if .System }}" + "{{ .System }}".join(with_system[:2]) + "{{ else }}" + start + "{{ end }}"
-    user = '{{ if eq .Role "user" }}{{ .Content }}' + after_user
-    reply = '{{ else if eq .Role "assistant" }}{{ .Content }}' + after_reply
-    return start + "{{ range .Messages }}" + user + reply + "{{ end }}{{ end }}"
+def _can_quote(text: str) -> bool:
+    """A Modelfile has no escapes, and its parser drops what is not printable."""
+    return bool(text) and '"""' not in text and re.sub(r"[\n\t]", "", text).isprintable()
+
+
+def _quoted(text: str) -> str:
+    return f'"""{text}"""' if '"' in text else f'"{text}"'

@@ -10,17 +10,25 @@ import psutil
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from modeling_gpt2b.folders import check_output_folder, output_folder, staged_folder
+from modeling_gpt2b.folders import check_output_folder, output_folder, remove_abandoned, staged_folder
 from modeling_gpt2b.model_card import write_card
 from modeling_gpt2b.provenance import as_record
 from modeling_gpt2b.quantization import FORMATS, GPT2BQuantizationConfig
 from modeling_gpt2b.saving import complete_checkpoint
 
-from .companions import copy_legal_files, fitting_tokenizer, generation_fields, write_tokenizer
-from .compare import compare_logits
+from .companions import (
+    check_tokenizer,
+    copy_legal_files,
+    fitting_tokenizer,
+    generation_fields,
+    legal_files,
+    write_tokenizer,
+)
+from .compare import compare_models
 from .configs import export_config, left_out_of_export
 from .families import FAMILIES
 from .lazy import LazyModel, model_class, stored_shapes, with_fields
+from .older_readers import add_older_spellings
 from .sources import Source, open_source
 from .surgery import with_context, with_experts, with_key_value_heads
 from .tensors import export_tensors
@@ -69,7 +77,7 @@ def convert(
         context, rope_type: Extend the context; see `extend_context`.
         key_value_heads: Pool key and value heads; see `pool_key_value_heads`.
         experts, experts_per_token: Turn each MLP into experts; see `upcycle_to_experts`.
-        verify: Load both models at the end, and compare their logits.
+        verify: Load both models at the end, and compare their logits, tokenizers and generation configs.
         overwrite: Replace the model that `destination` holds. Its other files stay.
     """
     to = to.lower().replace("-", "_")
@@ -109,15 +117,16 @@ def convert(
     )
 
     if to == "gguf":
+        remove_abandoned(folder)
         with staged_folder(folder) if is_file else output_folder(folder, overwrite, stale="") as staging:
             _write_gguf(opened, model, text, staging, quantize or stored_as, result, is_file)
         return result
     with output_folder(folder, overwrite) as staging:
-        _write_transformers(opened, model, text, staging, stored_as if dtype else None, quantize, result)
-        copy_legal_files(opened, staging, folder)
+        _write_transformers(opened, model, text, staging, stored_as if dtype else None, quantize, verify, result)
+        copy_legal_files(legal_files(opened), staging, folder)
         if verify and opened.config is not None:
             must_agree = context is None and key_value_heads is None and quantize is None
-            result.max_logit_difference = compare_logits(opened, staging, stored_as, parameters, must_agree)
+            result.max_logit_difference = compare_models(opened, staging, stored_as, parameters, must_agree)
     return result
 
 
@@ -164,6 +173,7 @@ def _write_transformers(
     staging: Path,
     dtype: torch.dtype | None,
     quantize: str | None,
+    verify: bool,
     result: Conversion,
 ) -> None:
     if family := FAMILIES.get(result.target_layout):
@@ -183,16 +193,21 @@ def _write_transformers(
     if tokenizer is None:
         result.notes.append("No tokenizer was found for the source, so none was written. --tokenizer names one.")
     else:
-        result.notes += write_tokenizer(tokenizer, staging)
-    write_weights(weights, staging, dtype, quantize)
+        write_tokenizer(tokenizer, staging)
+    if family:
+        add_older_spellings(staging, tokenizer)
+    if tokenizer is not None:
+        result.notes += check_tokenizer(tokenizer, staging, must_agree=verify)
+    checksums = write_weights(weights, staging, dtype, quantize)
 
-    provenance = as_record(steps, result.parameters)
+    provenance = as_record(steps, result.parameters, checksums)
     if family:
         # The record stays out of a stock config, where later training would not update it.
         described = model.config.to_dict() | {"model_type": family.name, "architectures": config.architectures}
-        write_card(staging, result.path, described | {"dtype": config.to_dict()["dtype"], "provenance": provenance})
+        described |= {"dtype": config.to_dict()["dtype"], "provenance": provenance}
+        write_card(staging, result.path, described, keeps_tokenizer=False)
     else:
-        complete_checkpoint(staging, result.path, provenance)
+        complete_checkpoint(staging, result.path, provenance, keeps_tokenizer=False)
 
 
 def _write_gguf(
@@ -218,5 +233,11 @@ def _write_gguf(
     size = model.config.vocab_size
     vocabulary = Vocabulary(tokenizer, size, [index for index in stops if index is not None and index < size])
     result.notes += write_gguf(model, vocabulary, staging / result.path.name, precision)
-    name = f"{result.path.stem}.Modelfile" if shares_folder else "Modelfile"
-    (staging / name).write_text(modelfile(result.path.name, vocabulary, generation), encoding="utf-8")
+    # Beside other files, a plain LICENSE would seem to cover those.
+    prefix = f"{result.path.stem}." if shares_folder else ""
+    legal = legal_files(source)
+    copy_legal_files(legal, staging, result.path.parent, prefix)
+    terms = [path.read_text("utf-8-sig", errors="replace") for path in legal.values()]
+    text, notes = modelfile(result.path.name, vocabulary, generation, terms)
+    (staging / f"{prefix}Modelfile").write_text(text, encoding="utf-8", newline="\n")
+    result.notes += notes

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
-from modeling_gpt2b.loading import WRAPPER_NAMES
 from modeling_gpt2b.pretrained import fetch, has_file
-from modeling_gpt2b.stored_files import check_weights_file, shard_names
+from modeling_gpt2b.stored_files import WRAPPER_NAMES, check_weights_file, shard_names
 
 from .lazy import Weights
 
@@ -39,24 +39,24 @@ class Checkpoint:
     def __init__(self, files: list[Path]) -> None:
         self.weights: Weights = {}
         self.shapes: dict[str, torch.Size] = {}
+        self.dtypes: dict[str, torch.dtype] = {}
         self.model_args: Mapping[str, Any] = {}  # what nanoGPT stores beside its weights
         self.was_wrapped = False
         self._open_pickle: tuple[Path, Mapping[str, Tensor]] | None = None
         self._bytes_read = 0
         for file in files:
             check_weights_file(file)
-            for key, shape in self._list(file).items():
+            for key, (shape, dtype) in self._list(file).items():
                 name = ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES)
                 if name in self.weights:
                     raise ValueError(f"{file} holds a second tensor named {name}. Remove the one that is not wanted.")
                 self.was_wrapped |= name != key
                 self.weights[name], self.shapes[name] = partial(self._read, file, key), shape
+                self.dtypes[name] = dtype
 
-    def _list(self, file: Path) -> dict[str, torch.Size]:
-        if file.suffix != ".safetensors":
-            return {key: tensor.shape for key, tensor in self._unpickled(file).items()}
-        with safe_open(file, framework="pt") as tensors:
-            return {key: torch.Size(tensors.get_slice(key).get_shape()) for key in tensors.offset_keys()}
+    def _list(self, file: Path) -> dict[str, tuple[torch.Size, torch.dtype]]:
+        tensors = load_state_dict(file, map_location="meta") if file.suffix == ".safetensors" else self._unpickled(file)
+        return {key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
 
     def _read(self, file: Path, key: str) -> Tensor:
         if file.suffix == ".safetensors":

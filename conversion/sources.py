@@ -9,9 +9,10 @@ from huggingface_hub import ModelCard
 from transformers import AutoConfig, PreTrainedConfig
 from yaml import YAMLError
 
+from modeling_gpt2b.folders import finish_save
 from modeling_gpt2b.pretrained import fetch, has_file, has_tokenizer, model_name
 from modeling_gpt2b.provenance import Step, stored_steps
-from modeling_gpt2b.stored_files import read_json
+from modeling_gpt2b.stored_files import read_json, refuse_gguf
 
 from .bare import has_gpt2_vocabulary, import_bare
 from .configs import import_config, left_out_of_import
@@ -42,10 +43,15 @@ def open_source(source: str | os.PathLike[str], num_heads: int | None = None) ->
     """Check a source's config against its tensors' names and shapes. The tensors stay on disk."""
     path = Path(source).expanduser()
     file = path if path.is_file() else None
+    if file:
+        refuse_gguf(file)
+        finish_save(file.parent)
     folder = str(path.parent) if file else model_name(source)
+    if (file is None or file.stem == "adapter_model") and has_file(folder, "adapter_config.json"):
+        raise ValueError(f"{folder} holds an adapter. Merge it with merge_and_unload(), save that, and convert it.")
     fields = _config_fields(folder)
     if "model_type" in fields:
-        opened = _open_transformers(folder, fields, file)
+        opened = open_weights(folder, fields, file)
         if num_heads not in (None, heads := opened.model.config.num_attention_heads):
             raise ValueError(f"--num-heads {num_heads} contradicts the config, which has {heads} heads.")
     else:
@@ -63,14 +69,13 @@ def open_source(source: str | os.PathLike[str], num_heads: int | None = None) ->
 
 
 def _config_fields(folder: str) -> dict[str, Any]:
-    if has_file(folder, "adapter_config.json") and not has_file(folder, "config.json"):
-        raise ValueError(f"{folder} holds an adapter. Merge it with merge_and_unload(), save that, and convert it.")
     if Path(folder).is_dir() and not has_file(folder, "config.json"):
         return {}
     return read_json(fetch(folder, "config.json"))
 
 
-def _open_transformers(folder: str, fields: dict[str, Any], file: Path | None) -> Source:
+def open_weights(folder: str, fields: dict[str, Any], file: Path | None = None) -> Source:
+    """The checkpoint in a folder whose config.json has these fields, or in one file beside that."""
     _check_model_type(fields["model_type"])
     if fields.get("quantization_config"):
         raise ValueError(f"{folder} is quantized (it has a quantization_config). Convert the original weights.")
@@ -107,7 +112,7 @@ def _open_bare(file: Path, num_heads: int | None) -> Source:
     model, layout = import_bare(checkpoint, num_heads)
     if file.with_name("tokenizer_config.json").is_file() and has_tokenizer(str(file.parent)):
         return Source(model, layout, checkpoint, tokenizer=str(file.parent))
-    if has_gpt2_vocabulary(model.config.vocab_size) and has_tokenizer(_GPT2_TOKENIZER):
+    if has_gpt2_vocabulary(model.config.vocab_size):
         return Source(model, layout, checkpoint, tokenizer=_GPT2_TOKENIZER)
     return Source(model, layout, checkpoint)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from modeling_gpt2b import GPT2BConfig
+from modeling_gpt2b.provenance import checksums_of
 
 from .lazy import LazyModel, LazyTensor, Weights, stored_shapes, stored_tensors, then, with_fields
 
@@ -126,11 +127,14 @@ def _operate(model: Any, operation: Callable[[LazyModel], LazyModel]) -> PreTrai
         raise ValueError("Surgery needs a plain GPT-2B model: not quantized, offloaded or holding adapters.")
     weights: Weights = {name: tensor.clone for name, tensor in tensors.items()}
     edited = operation(LazyModel(model.config, weights, model.provenance()["steps"]))
-    edited.config.provenance = {"steps": edited.steps}
+    state = {name: read() for name, read in edited.weights.items()}
+    prefix = "model." if model.base_model is model else ""
+    checksums = checksums_of((prefix + name, tensor) for name, tensor in state.items())
+    edited.config.provenance = {"steps": edited.steps, "checksums": checksums}
     result = type(model).from_pretrained(
         None,
         config=edited.config,
-        state_dict={name: read() for name, read in edited.weights.items()},
+        state_dict=state,
         dtype=model.dtype,
         attn_implementation=model.config._attn_implementation,
     )

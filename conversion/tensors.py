@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from modeling_gpt2b import GPT2BConfig
-from modeling_gpt2b.loading import some_of
+from modeling_gpt2b.stored_files import DENSE_TYPES, refuse_wrong_types, some_of
 
 from .family import Family, Module
 from .lazy import EMBEDDING, HEAD, LazyModel, LazyTensor, Weights, stored_shapes, then, with_fields
@@ -23,6 +23,8 @@ def import_tensors(
     checkpoint: Checkpoint, config: GPT2BConfig, modules: tuple[Module, ...] = (), prefix: str = ""
 ) -> LazyModel:
     """Our model for a checkpoint, which must hold exactly the tensors that `config` calls for."""
+    stored = {name: dtype for name, dtype in checkpoint.dtypes.items() if not _BUFFERS.fullmatch(name)}
+    refuse_wrong_types({name: dtype for name, dtype in stored.items() if dtype not in DENSE_TYPES})
     can_tie = config.tie_word_embeddings and EMBEDDING in stored_shapes(config)
     shapes = stored_shapes(with_fields(config, tie_word_embeddings=False))
     weights: Weights = {}

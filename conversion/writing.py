@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from modeling_gpt2b.provenance import Checksums, combine_hashes, weight_hash
 from modeling_gpt2b.quantization import quantize_tensor
 
 from .lazy import Weights, finite
@@ -16,19 +17,21 @@ from .lazy import Weights, finite
 SHARD_BYTES = 2**29
 
 
-def write_weights(weights: Weights, folder: Path, dtype: torch.dtype | None, quantize: str | None = None) -> None:
+def write_weights(weights: Weights, folder: Path, dtype: torch.dtype | None, quantize: str | None = None) -> Checksums:
     """Write `model.safetensors`, or shards and their index. Tensors are cast to any `dtype`, and then quantized."""
     contents: list[list[str]] = []
+    hashes: dict[str, int] = {}
     total_bytes = 0
     for shard in _shards(weights, dtype, quantize):
         save_file(shard, folder / f"{len(contents)}.shard", metadata={"format": "pt"})
         contents.append(list(shard))
+        hashes |= {name: weight_hash(name, tensor) for name, tensor in shard.items()}
         total_bytes += _bytes(shard)
         shard.clear()  # before the next is filled
 
     if len(contents) == 1:
         (folder / "0.shard").rename(folder / "model.safetensors")
-        return
+        return combine_hashes(hashes)
     weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
@@ -36,6 +39,7 @@ def write_weights(weights: Weights, folder: Path, dtype: torch.dtype | None, qua
         weight_map |= dict.fromkeys(names, file)
     index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+    return combine_hashes(hashes)
 
 
 def _shards(weights: Weights, dtype: torch.dtype | None, quantize: str | None) -> Iterator[dict[str, Tensor]]:

@@ -18,7 +18,7 @@ def convert(
     key_value_heads: Annotated[int | None, Option(help="Pool key and value heads into this many.")] = None,
     experts: Annotated[int | None, Option(help="Copy each MLP into this many experts.")] = None,
     experts_per_token: Annotated[int | None, Option(help="With --experts. Default: 2.")] = None,
-    verify: Annotated[bool, Option(help="Compare both models' logits at the end.")] = True,
+    verify: Annotated[bool, Option(help="Compare both sides' logits, tokenizers and generation configs.")] = True,
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import StrictUndefined, Template
 
-from modeling_gpt2b.model_card import as_text
+from modeling_gpt2b.card_text import as_text
 
 # A row of the architecture table -> its config field. Rows without a value are left out.
 _ROWS = {
@@ -37,7 +37,7 @@ def fill_template(config: Mapping[str, Any], essentials: Mapping[str, Any]) -> s
     return Template(source, trim_blocks=True, undefined=StrictUndefined).render(
         essentials,
         parameters=as_text(essentials["parameters"]),
-        is_gpt2b=config["model_type"] == "gpt2b",
+        model_type=config["model_type"],
         architecture=[(label, _cell(config[field])) for label, field in _ROWS.items() if config.get(field)],
     )
 

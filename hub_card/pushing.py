@@ -12,15 +12,18 @@ from transformers.dynamic_module_utils import get_relative_import_files
 import modeling_gpt2b
 from modeling_gpt2b.conversion.lazy import finite, model_class
 from modeling_gpt2b.conversion.reading import Checkpoint, find_weight_files
-from modeling_gpt2b.conversion.sources import open_source
-from modeling_gpt2b.folders import MODEL_FILES, weight_files
+from modeling_gpt2b.conversion.sources import open_weights
+from modeling_gpt2b.file_names import LEGAL_FILES, MODEL_FILES, weight_files
+from modeling_gpt2b.folders import finish_save
+from modeling_gpt2b.hub_files import hub_refusal
+from modeling_gpt2b.loading import check_one_model
 from modeling_gpt2b.pretrained import load_config
 from modeling_gpt2b.quantization import METHOD
 from modeling_gpt2b.saving import code_files
 from modeling_gpt2b.stored_files import check_model_files, read_json
-from modeling_gpt2b.uploading import hub_refusal, upload_model
+from modeling_gpt2b.uploading import upload_model
 
-_DOCUMENTS = r"README\.md|(LICENSE|NOTICE)(\.txt|\.md)?|.*\.gguf|(.*\.)?Modelfile"
+_DOCUMENTS = rf"README\.md|{LEGAL_FILES}|.*\.gguf|(.*\.)?Modelfile"
 
 
 @dataclass
@@ -43,7 +46,9 @@ def push(
     path = Path(folder).expanduser()
     if not path.is_dir():
         raise FileNotFoundError(f"There is no folder {folder}. Give the folder that the model was saved in.")
+    finish_save(path)
     check_model_files(path)
+    check_one_model(path)
     files = _model_files(path)
     try:
         commit = upload_model(files, repo_id, private=private, token=token, commit_message=commit_message)
@@ -82,7 +87,7 @@ def _check_weights_fit(folder: Path, config: dict[str, Any]) -> None:
     if quantization := config.get("quantization_config"):
         if quantization.get("quant_method") == METHOD:  # loading maps the files, and reads only their headers
             model_class(load_config(folder)).from_pretrained(folder)
-    elif open_source(folder).checkpoint.was_wrapped:
+    elif open_weights(str(folder), config).checkpoint.was_wrapped:
         raise ValueError(f"The keys in {folder} carry a wrapper's prefix. `gpt2b convert SRC DST` strips it.")
 
 

@@ -1,16 +1,29 @@
 """What `from_pretrained` and `from_config` refuse before they allocate: wrong weights, and too many for the memory."""
 
 import copy
+import os
+import posixpath
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
 from torch import nn
+from transformers.modeling_utils import load_state_dict
 
 from .configuration_gpt2b import GPT2BConfig
+from .folders import UNFINISHED, is_unfinished
+from .hub_files import find_file
 from .quantization import GPT2BQuantizationConfig
-from .stored_files import check_weights_file, naming_damaged_files, read_json
+from .stored_files import (
+    DENSE_TYPES,
+    WRAPPER_NAMES,
+    check_weights_file,
+    naming_damaged_files,
+    read_json,
+    refuse_wrong_types,
+    some_of,
+)
 
 try:
     import psutil
@@ -22,16 +35,8 @@ if TYPE_CHECKING:
 else:
     Base = object
 
-# Left in a state_dict by torch.compile, DistributedDataParallel, FSDP and checkpoint wrappers.
-WRAPPER_NAMES = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _DECODER = re.compile(r"(model\.)?(layers|embed_positions|relative_bias|norm)\.")
 _CHECK_THE_CONFIG = "Check that the config belongs to these weights"
-
-
-def some_of(names: Iterable[str], shown: int = 4) -> str:
-    """The first few names, and how many others there are."""
-    ordered = sorted(names)
-    return ", ".join(ordered[:shown]) + (f" and {len(ordered) - shown} more" if len(ordered) > shown else "")
 
 
 def _check_memory(config: GPT2BConfig) -> None:
@@ -51,6 +56,46 @@ def _check_memory(config: GPT2BConfig) -> None:
         )
 
 
+def is_adapter_of_another(folder: Path, base: str | None) -> bool:
+    """Whether the whole model in `folder` is known not to be `base`, the model that an adapter was trained on."""
+    if not base or not (folder / "config.json").is_file():
+        return False
+    try:
+        theirs = try_to_load_from_cache(base, "config.json") if not os.path.isdir(base) else f"{base}/config.json"
+    except ValueError:  # a path that has gone
+        return False
+    if not isinstance(theirs, str) or not os.path.isfile(theirs):
+        return False
+    first, second = (read_json(path).get("provenance") or {} for path in (folder / "config.json", Path(theirs)))
+    return any(first[key] != second[key] for key in ("steps", "checksums") if key in first and key in second)
+
+
+def check_one_model(folder: Path) -> None:
+    """Refuse a folder that would load as a mixture of two models."""
+    if is_unfinished(folder):
+        raise OSError(UNFINISHED.replace("FOLDER", str(folder)))
+    # Transformers would put the adapter on the weights beside it, which may hold it already.
+    if (adapter := folder / "adapter_config.json").is_file():
+        base = read_json(adapter).get("base_model_name_or_path")
+        if is_adapter_of_another(folder, base):
+            raise ValueError(
+                f"{folder} holds both a whole model and an adapter for another one, {base}. Move adapter_config.json "
+                "and adapter_model.* into a folder of their own, and load the one that you mean."
+            )
+
+
+def _check_generation_config(folder: Path, name: str, download: dict[str, Any]) -> None:
+    """Transformers passes over one that is damaged or that it fails to fetch, and the stop tokens would be lost."""
+    path: Path | None = folder / "generation_config.json"
+    # A user who asks for the cache alone gets what it holds.
+    if not os.path.exists(name) and not download.get("local_files_only") and not is_offline_mode():
+        options = {key: download.get(key) for key in ("token", "revision", "cache_dir")}
+        file = posixpath.join(download.get("subfolder") or "", "generation_config.json")
+        path = path if path and path.is_file() else find_file(name, file, **options)
+    if path and path.is_file():
+        read_json(path)
+
+
 class LoadingMixin(Base):
     """Turns Transformers' warnings about a broken checkpoint into errors."""
 
@@ -60,26 +105,51 @@ class LoadingMixin(Base):
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        with naming_damaged_files(pretrained_model_name_or_path):
-            return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        name = pretrained_model_name_or_path
+        if name is not None and os.path.isdir(name):
+            check_one_model(Path(name, kwargs.get("subfolder") or ""))
+        with naming_damaged_files(name):
+            loaded = super().from_pretrained(name, *args, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if os.path.isdir(model.name_or_path):
+            # PEFT records this as an adapter's base, which must be found from any working directory.
+            model.name_or_path = os.path.abspath(model.name_or_path)
+        return loaded
 
     @classmethod
     def _load_pretrained_model(
-        cls, model: Any, state_dict: Any, checkpoint_files: list[str] | None, *args: Any, **kwargs: Any
+        cls,
+        model: Any,
+        state_dict: Any,
+        checkpoint_files: list[str] | None,
+        load_config: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
+        dtypes = {name: tensor.dtype for name, tensor in (state_dict or {}).items() if hasattr(tensor, "dtype")}
         for path in checkpoint_files or []:
             check_weights_file(path)
+            if state_dict is None:
+                headers = load_state_dict(path, map_location="meta", weights_only=load_config.weights_only)
+                dtypes |= {name: tensor.dtype for name, tensor in headers.items() if hasattr(tensor, "dtype")}
         # With a quantizer, Transformers 5.17 takes tensors of any shape, and our kernels would read past their ends.
         is_quantized = isinstance(getattr(model.config, "quantization_config", None), GPT2BQuantizationConfig)
         shapes = {name: weight.shape for name, weight in model.named_parameters()} if is_quantized else {}
-        loading_info, offloaded = super()._load_pretrained_model(model, state_dict, checkpoint_files, *args, **kwargs)
+        is_packed = load_config.hf_quantizer is not None and load_config.hf_quantizer.pre_quantized
+        packed = {name: weight.dtype for name, weight in model.named_parameters() if weight.dtype not in DENSE_TYPES}
+        loading_info, offloaded = super()._load_pretrained_model(
+            model, state_dict, checkpoint_files, load_config, *args, **kwargs
+        )
         for name, shape in shapes.items():
             if (found := model.get_parameter(name).shape) != shape:
                 loading_info.mismatched_keys.add((name, found, shape))
+        if not loading_info.mismatched_keys and (is_quantized or not is_packed):  # other quantizers know their own
+            model._check_types(dtypes, packed if is_packed else {}, loading_info.unexpected_keys)
         if checkpoint_files:
             folder = Path(checkpoint_files[0]).parent
-            if (settings := folder / "generation_config.json").is_file():
-                read_json(settings)  # Transformers would pass over a damaged one, and lose its stop tokens
+            if model.can_generate():
+                source = str(load_config.pretrained_model_name_or_path)
+                _check_generation_config(folder, source, load_config.download_kwargs or {})
             model._refuse_surplus(loading_info, folder / "config.json")
         return loading_info, offloaded
 
@@ -88,7 +158,7 @@ class LoadingMixin(Base):
         # Transformers allocates and draws whatever was not loaded before it complains, however large that is.
         if loading_info.mismatched_keys and not load_config.ignore_mismatched_sizes:
             name, found, expected = min(loading_info.mismatched_keys)
-            remedy = "`ignore_mismatched_sizes=True` draws such tensors anew"
+            remedy = "`ignore_mismatched_sizes=True` initializes such tensors anew"
             if len(found) != len(expected):
                 remedy = "One of the two is quantized, so see `quantization_config`"
             raise RuntimeError(
@@ -98,6 +168,22 @@ class LoadingMixin(Base):
         if not loading_info.conversion_errors:  # which Transformers explains
             model._refuse_missing(copy.copy(loading_info))
         return super()._finalize_model_loading(model, load_config, loading_info)
+
+    def _check_types(self, stored: dict[str, Any], packed: dict[str, Any], unused: set[str]) -> None:
+        """Transformers casts whatever a file holds to the model's type, quantized codes included."""
+        expected = {name.removeprefix("model."): (dtype,) for name, dtype in packed.items()}
+        unused = {name.removeprefix("model.") for name in unused}
+        used = {name: dtype for name, dtype in stored.items() if name.removeprefix("model.") not in unused}
+        refuse_wrong_types(
+            {
+                name: dtype
+                for name, dtype in used.items()
+                if dtype not in expected.get(name.removeprefix("model."), DENSE_TYPES)
+            }
+        )
+        self._was_rounded = self.dtype.itemsize < 4 and any(
+            dtype in DENSE_TYPES and dtype != self.dtype for dtype in used.values()
+        )
 
     def _refuse_surplus(self, loading_info: Any, stored_config: Path) -> None:
         """Part of the decoder may be left out by an argument, such as `num_hidden_layers`, but not by config.json."""

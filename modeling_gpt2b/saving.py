@@ -1,6 +1,5 @@
 """`save_pretrained` and `push_to_hub`: a folder that loads anywhere, with its code and a truthful card."""
 
-import copy
 import inspect
 import json
 import os
@@ -8,24 +7,20 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from transformers.dynamic_module_utils import get_relative_import_files
 
-from .folders import staged_folder, weight_files
-from .loading import some_of
-from .model_card import logger, write_card
-from .provenance import History, Step, as_record, stored_steps
+from .file_names import ADAPTER_FILES, replaced_by_model, weight_files
+from .folders import remove_abandoned, staged_folder
+from .history import HistoryMixin
+from .loading import is_adapter_of_another
+from .model_card import logger, write_adapter_card, write_card
+from .stored_files import read_json, some_of
 from .uploading import upload_model
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel as Base
-else:
-    Base = object
 
 AUTO_MAP = {
     "AutoConfig": "configuration_gpt2b.GPT2BConfig",
@@ -59,7 +54,7 @@ def _add_code(staging: Path, folder: Path) -> bool:
     return True
 
 
-def complete_checkpoint(staging: Path, folder: Path, provenance: dict[str, Any]) -> None:
+def complete_checkpoint(staging: Path, folder: Path, provenance: dict[str, Any], keeps_tokenizer: bool = True) -> None:
     """Add the code, `auto_map` and the card to the config and weights in `staging`, which is bound for `folder`."""
     has_code = _add_code(staging, folder)
     config = json.loads((staging / "config.json").read_bytes())
@@ -71,7 +66,7 @@ def complete_checkpoint(staging: Path, folder: Path, provenance: dict[str, Any])
     if not has_code:
         del config["auto_map"]
     (staging / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-    write_card(staging, folder, config)
+    write_card(staging, folder, config, keeps_tokenizer)
 
 
 class _UnsavedToken(str):
@@ -101,34 +96,8 @@ def _calling_trainer() -> Any:
     return None
 
 
-class SavingMixin(Base):
-    """Keeps track of how the weights came about, and saves them without harming what a folder holds."""
-
-    _history: History
-
-    def post_init(self) -> None:
-        super().post_init()
-        is_empty = any(parameter.is_meta for parameter in self.parameters())
-        self._start_history([{"event": "unknown" if is_empty else "initialized"}])
-
-    @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        loaded = super().from_pretrained(*args, **kwargs)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        steps = stored_steps(getattr(model.config, "provenance", None))
-        if new := getattr(model, "_newly_initialized", None):
-            steps.append({"event": "edited", "note": f"Added, with untrained weights: {some_of(new)}."})
-        model._start_history(steps)
-        return loaded
-
-    def _start_history(self, steps: list[Step]) -> None:
-        for module in self.modules():
-            if isinstance(module, SavingMixin):  # the base model can be saved by itself
-                module._history = History(steps, module.named_parameters())
-
-    def record_training(self, details: Mapping[str, Any]) -> None:
-        """Give the card rows about the training that led to the present weights. A later call replaces them."""
-        self._history.record_training(details, self.named_parameters())
+class SavingMixin(HistoryMixin):
+    """Saves a model without harming what a folder holds."""
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         # Inside a PeftModel or an EncoderDecoderModel, this is all that is asked of the model when `Trainer` saves.
@@ -156,15 +125,19 @@ class SavingMixin(Base):
             super().save_pretrained(folder, is_main_process, state_dict, False, *args, **kwargs)
         else:
             is_adapter = getattr(self, "_hf_peft_config_loaded", False)
-            provenance = self.provenance(state_dict, trainer)
+            steps = trainer.state.global_step if trainer else 0
+            training = {"event": "trained", "details": {"Steps": steps}} if steps else None
             variant = args[1] if len(args) > 1 else kwargs.get("variant")
             # Every rank writes its own part of a distributed checkpoint, so that cannot be staged.
             in_place = kwargs.get("distributed_checkpoint")
-            stale = "" if is_adapter else weight_files(variant)
+            remove_abandoned(folder)
+            stale = self._replaced_by_adapter(folder) if is_adapter else replaced_by_model(variant)
             with nullcontext(folder) if in_place else staged_folder(folder, stale) as staging:
                 super().save_pretrained(staging, is_main_process, state_dict, False, *args, **kwargs)
-                if not is_adapter:
-                    complete_checkpoint(staging, folder, provenance)
+                if is_adapter:
+                    write_adapter_card(staging, self._history.training or ([training] if training else []), folder)
+                else:
+                    complete_checkpoint(staging, folder, self.provenance(state_dict, training))
                 written = {name: folder / name for name in os.listdir(staging)}
             if trainer and trainer.args.push_to_hub and not is_adapter:
                 prepare_trainer_push(folder, Path(trainer.args.output_dir))
@@ -183,26 +156,19 @@ class SavingMixin(Base):
             files = {path.name: path for path in Path(folder).iterdir()}
             return upload_model(files, repo_id, tags=tags, **options) if files else None  # other ranks save nothing
 
-    def provenance(self, state_dict: dict[str, torch.Tensor] | None = None, trainer: Any = None) -> dict[str, Any]:
-        """How the present weights came about, as config.json will have it."""
-        # The gathered weights of a sharded model are in `state_dict`, and an unsharded one's in both.
-        weights = [*self.named_parameters(), *(state_dict or {}).items()]
-        cause = None
-        if trainer and trainer.state.global_step:
-            cause = {"event": "trained", "details": {"Steps": trainer.state.global_step}}
-        steps = self._history.steps_up_to(weights, cause)
-        if getattr(self.config, "quantization_config", None) is None:
-            return as_record(steps, self.num_parameters())
-        with torch.device("meta"):  # packed weights hide their number
-            return as_record(steps, type(self)(copy.deepcopy(self.config)).num_parameters())
+    def _replaced_by_adapter(self, folder: Path) -> str:
+        """A whole model in the folder stays if it may be the adapter's base, and is replaced if it is another."""
+        base = self.peft_config[self.active_adapters()[0]].base_model_name_or_path
+        whole_model = rf"|config\.json|{weight_files()}" if is_adapter_of_another(folder, base) else ""
+        return ADAPTER_FILES + whole_model
 
 
 def prepare_trainer_push(checkpoint: Path, output_dir: Path) -> None:
     """`Trainer` copies a checkpoint's config and weights to `output_dir` and uploads that, so put the rest there."""
     if checkpoint.parent.resolve() == output_dir.resolve() and re.fullmatch(r"checkpoint-\d+", checkpoint.name):
-        with staged_folder(output_dir) as staging:
+        with staged_folder(output_dir, ADAPTER_FILES) as staging:
             _add_code(staging, output_dir)
-            write_card(staging, output_dir, json.loads((checkpoint / "config.json").read_bytes()))
+            write_card(staging, output_dir, read_json(checkpoint / "config.json"))
 
 
 def _upload_saved(files: dict[str, Path], folder: Path, options: dict[str, Any]) -> None:

@@ -4,16 +4,21 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 
-from .folders import MODEL_FILES
+from .file_names import MODEL_FILES
 
+# Left in a state_dict by torch.compile, DistributedDataParallel, FSDP and checkpoint wrappers.
+WRAPPER_NAMES = ("_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# Any other type, float8 included, holds codes that mean nothing without their scales.
+DENSE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PARSING_ERRORS = (
     SafetensorError,
     UnpicklingError,
@@ -23,6 +28,22 @@ _PARSING_ERRORS = (
     TypeError,
     AttributeError,
 )
+
+
+def some_of(names: Iterable[str], shown: int = 4) -> str:
+    """The first few names, and how many others there are."""
+    ordered = sorted(names)
+    return ", ".join(ordered[:shown]) + (f" and {len(ordered) - shown} more" if len(ordered) > shown else "")
+
+
+def refuse_wrong_types(dtypes: dict[str, torch.dtype]) -> None:
+    """Refuse tensors that are quantized where the config calls for dense ones, or the reverse, if there are any."""
+    if dtypes:
+        named = some_of((f"{name} as {str(dtype).removeprefix('torch.')}" for name, dtype in dtypes.items()), 2)
+        raise ValueError(
+            f"The checkpoint stores {named}, which does not fit its config. Casting quantized values gives wrong "
+            "weights. Use the original checkpoint, or restore the config's `quantization_config`."
+        )
 
 
 def check_format(what: object, version: Any, newest: int) -> None:
@@ -57,6 +78,16 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
+def refuse_gguf(path: Path) -> None:
+    """GGUF is only ever written."""
+    with path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            raise ValueError(
+                f"{path} is a GGUF file, which llama.cpp and Ollama run and GPT-2B does not read. Give the folder or "
+                "the Hub name of the model that it was made from."
+            )
+
+
 def check_weights_file(path: str | os.PathLike[str]) -> None:
     """Reads only the header."""
     if not os.path.isfile(path):
@@ -67,6 +98,7 @@ def check_weights_file(path: str | os.PathLike[str]) -> None:
                 return
         except SafetensorError as error:
             raise _damaged(path, error) from error
+    refuse_gguf(Path(path))
     with open(path, "rb") as file:
         start = file.read(2)
     if not start or (start == b"PK" and not zipfile.is_zipfile(path)):

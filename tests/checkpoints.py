@@ -1,11 +1,12 @@
 """Small stock models, GPT-2B models and tokenizers for the tests of conversion, the Hub and the command line."""
 
 import functools
+import json
 
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
 
 from modeling_gpt2b import GPT2BConfig, GPT2BForCausalLM
 
@@ -83,6 +84,23 @@ def small_tokenizer(chat_template=None, **parts):
     for name, part in parts.items():
         setattr(backend, name, part)
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=chat_template)
+
+
+def sentencepiece_tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend.train_from_iterator(
+        [TEXT], trainers.BpeTrainer(vocab_size=320, special_tokens=special, show_progress=False)
+    )
+    model = json.loads(backend.to_str())["model"]
+    return LlamaTokenizer(vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]], add_bos_token=True)
+
+
+def qwen_tokenizer():
+    model = json.loads(small_tokenizer().backend_tokenizer.to_str())["model"]
+    merges = [tuple(pair) for pair in model["merges"]]
+    return Qwen2Tokenizer(vocab=model["vocab"], merges=merges, extra_special_tokens=["<|im_end|>"])
 
 
 def saved(model, folder, tokenizer=None, **options):

@@ -15,11 +15,15 @@ import yaml
 from huggingface_hub import constants
 
 TOKEN = "hf_standInTokenThatMustNeverLeak"
+DROP = "drop"
 REPO = r"(?P<repo>[\w.-]+/[\w.-]+)"
 
 
 class Hub(ThreadingHTTPServer):
-    """`commits[repo]` lists each commit's files. `refusal`, a (path pattern, status) pair, makes requests fail."""
+    """`commits[repo]` lists each commit's files.
+
+    `refusal`, a (path pattern, status) pair, makes requests fail. With the status DROP they get no answer.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -38,7 +42,8 @@ class Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = unquote(urlsplit(self.path).path)
         if self.server.refusal and re.search(self.server.refusal[0], path):
-            return self.send({"error": "Refused"}, self.server.refusal[1])
+            status = self.server.refusal[1]
+            return None if status == DROP else self.send({"error": "Refused"}, status)
         if self.command == "POST" and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.send({"error": "Invalid credentials"}, 401)
         for pattern, route in {
@@ -128,6 +133,12 @@ class Handler(BaseHTTPRequestHandler):
         if (content := self.server.files(repo).get(name)) is None:
             return self.send({}, 404, headers | {"X-Error-Code": "EntryNotFound"})
         return self.send(content, 200, headers | {"ETag": f'"{hashlib.sha256(content).hexdigest()}"'})
+
+
+def publish(hub, repo, folder):
+    """Put a folder's files on the stand-in, as they are."""
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    hub.commits[repo], hub.private[repo] = [files], False
 
 
 def log_in(url, home, monkeypatch):

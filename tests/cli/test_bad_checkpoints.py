@@ -51,9 +51,12 @@ def header(old, new, claimed_length=None):
     return damage
 
 
-def put_nan(folder):
-    tensors = {name: tensor.clone() for name, tensor in stored(folder).items()}
-    save_file(tensors | {"model.norm.bias": torch.full([64], torch.nan)}, folder / "model.safetensors")
+def put(name, tensor):
+    def damage(folder):
+        tensors = {name: tensor.clone() for name, tensor in stored(folder).items()}
+        save_file(tensors | {name: tensor}, folder / "model.safetensors")
+
+    return damage
 
 
 def int4(**fields):
@@ -89,7 +92,13 @@ CASES = {
         LOADERS,
     ),
     "a shard elsewhere": ("sharded", edit(INDEX, weight_map={"a": "../text.txt"}), r"\.\./text\.txt", LOADERS),
-    "NaN": ("plain", put_nan, "NaN", ["convert", "push", "generate", "evaluate"]),
+    "NaN": (
+        "plain",
+        put("model.norm.bias", torch.full([64], torch.nan)),
+        "NaN",
+        ["convert", "push", "generate", "evaluate"],
+    ),
+    "integer weights": ("plain", put("model.norm.bias", torch.ones(64).char()), "norm.bias as int8", LOADERS),
     "another quantization": ("int4", int4(format="int8"), "has shape", ["from_pretrained", "push"]),
     "a later quantization": (
         "int4",

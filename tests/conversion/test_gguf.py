@@ -5,10 +5,22 @@ import json
 import numpy as np
 import pytest
 import torch
-from checkpoints import CHAT_TEMPLATE, IDS, LLAMA_LIKE, TEXT, our_model, saved, small_tokenizer, stock_model
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
-from transformers import GenerationConfig, LlamaTokenizer, Qwen2Tokenizer
+from checkpoints import (
+    CHAT_TEMPLATE,
+    IDS,
+    LLAMA_LIKE,
+    TEXT,
+    our_model,
+    qwen_tokenizer,
+    saved,
+    sentencepiece_tokenizer,
+    small_tokenizer,
+    stock_model,
+)
+from tokenizers import Regex, normalizers, pre_tokenizers
+from transformers import GenerationConfig
 
+from gpt2b_cli import main
 from modeling_gpt2b.conversion import convert
 
 gguf = pytest.importorskip("gguf")
@@ -48,23 +60,6 @@ def test_llama_cpp_computes_the_stock_models_logits(family, fields, tmp_path):
     runner.eval(IDS[0].tolist())
     # llama.cpp keeps its cache and its table of GELU in float16.
     np.testing.assert_allclose(runner.scores[:12], stock(IDS[:1]).logits[0].detach(), atol=0.03)
-
-
-def sentencepiece_tokenizer():
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.Metaspace()
-    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    backend.train_from_iterator(
-        [TEXT], trainers.BpeTrainer(vocab_size=320, special_tokens=special, show_progress=False)
-    )
-    model = json.loads(backend.to_str())["model"]
-    return LlamaTokenizer(vocab=model["vocab"], merges=[tuple(pair) for pair in model["merges"]], add_bos_token=True)
-
-
-def qwen_tokenizer():
-    model = json.loads(small_tokenizer().backend_tokenizer.to_str())["model"]
-    merges = [tuple(pair) for pair in model["merges"]]
-    return Qwen2Tokenizer(vocab=model["vocab"], merges=merges, extra_special_tokens=["<|im_end|>"])
 
 
 def llama3_tokenizer():
@@ -127,6 +122,56 @@ def test_the_template_and_stop_tokens_reach_the_file_and_the_modelfile(tmp_path)
     assert modelfile.startswith("FROM ./model.gguf\n")
     assert "{{ .Content }}<|im_end|>\n<|im_start|>assistant\n" in modelfile
     assert 'PARAMETER stop "<|im_end|>"' in modelfile and "PARAMETER temperature 0.5" in modelfile
+
+
+def parameters(modelfile):
+    return dict(line.split(" ", 2)[1:] for line in modelfile.read_text().splitlines() if line.startswith("PARAMETER"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, {"temperature": "0", "repeat_penalty": "1.0"}),
+        ({"do_sample": False, "temperature": 0.7}, {"temperature": "0"}),
+        ({"do_sample": True}, {"temperature": "1.0", "top_k": "50", "top_p": "1.0", "min_p": "0.0"}),
+        (
+            {"do_sample": True, "top_k": 0, "min_p": 0.1, "typical_p": 0.9},
+            {"top_k": "0", "min_p": "0.1", "typical_p": "0.9"},
+        ),
+        ({"repetition_penalty": 1.2}, {"repeat_penalty": "1.2", "repeat_last_n": "-1"}),
+        ({"max_new_tokens": 7, "stop_strings": "Q:"}, {"num_predict": "7", "stop": '"Q:"'}),
+    ],
+)
+def test_nothing_is_left_to_ollamas_defaults(settings, expected, tmp_path):
+    source = saved(our_model(), tmp_path / "source", small_tokenizer())
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    assert (
+        expected.items() <= parameters(convert(source, tmp_path / "out", to="gguf").path.with_name("Modelfile")).items()
+    )
+
+
+def test_what_ollama_lacks_is_named(tmp_path):
+    source = saved(our_model(), tmp_path / "source", small_tokenizer("{{ messages[-1].content }}"))
+    GenerationConfig(num_beams=3).save_pretrained(source)
+    notes = " ".join(convert(source, tmp_path / "out", to="gguf").notes)
+    assert "num_beams" in notes and "no TEMPLATE" in notes
+
+
+@pytest.mark.parametrize(("destination", "prefix"), [("out", ""), ("out/small.gguf", "small.")])
+def test_the_licence_travels(destination, prefix, tmp_path):
+    source = saved(our_model(), tmp_path / "source", small_tokenizer())
+    (source / "LICENSE").write_text("The terms")
+    convert(source, tmp_path / destination, to="gguf")
+    assert (tmp_path / "out" / f"{prefix}LICENSE").read_text() == "The terms"
+    assert 'LICENSE """The terms' in (tmp_path / "out" / f"{prefix}Modelfile").read_text()
+
+
+@pytest.mark.parametrize("words", ["chat gguf/model.gguf", "generate gguf --prompt a", "convert gguf/model.gguf out"])
+def test_a_gguf_file_is_called_what_it_is(words, tmp_path, monkeypatch, capsys):
+    exported(our_model(), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    assert main(words.split()) == 1
+    assert "is a GGUF file, which llama.cpp and Ollama run" in capsys.readouterr().err
 
 
 def test_a_named_file_is_written_beside_others_and_not_over_itself(tmp_path):

@@ -164,11 +164,6 @@ def test_tokenizer_template_generation_config_and_licence_travel_both_ways(sourc
         assert str(tmp_path) not in card + (folder / "config.json").read_text()
 
 
-def test_a_tokenizer_that_the_target_would_overrule_is_reported(tmp_path):
-    result = convert(saved(stock_model("llama"), tmp_path / "a", small_tokenizer()), tmp_path / "b", to="qwen2")
-    assert any("splits text differently" in note for note in result.notes)
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -176,6 +171,9 @@ def test_a_tokenizer_that_the_target_would_overrule_is_reported(tmp_path):
         (lambda f: edit_tensors(f, {"lm_head.bias": torch.ones(320)}), "no place for lm_head.bias"),
         (lambda f: edit_tensors(f, {"transformer.ln_f.bias": torch.full([64], torch.nan)}), "norm.bias holds NaN"),
         (lambda f: edit_tensors(f, {"transformer.ln_f.bias": torch.full([64], -torch.inf)}), "norm.bias holds NaN"),
+        (lambda f: edit_tensors(f, {"transformer.ln_f.bias": torch.ones(64).char()}), "ln_f.bias as int8"),
+        (lambda f: edit_tensors(f, {"transformer.ln_f.bias": torch.ones(64).to(torch.float8_e4m3fn)}), "as float8"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "holds an adapter"),
         (lambda f: os.truncate(f / "model.safetensors", 9000), "model.safetensors is truncated"),
         (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
         (lambda f: (f / "config.json").write_text("{"), "config.json is truncated or damaged"),

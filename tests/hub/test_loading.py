@@ -15,6 +15,7 @@ from modeling_gpt2b import (
     GPT2BForSequenceClassification,
     GPT2BForTokenClassification,
     GPT2BModel,
+    GPT2BQuantizationConfig,
 )
 
 
@@ -104,3 +105,31 @@ def test_an_argument_may_leave_layers_out_or_resize_a_tensor(tmp_path):
 def test_a_model_that_takes_no_memory_may_be_of_any_size(empty):
     with empty():
         assert GPT2BModel(GPT2BConfig(num_hidden_layers=100, num_experts=16)).num_parameters() > 8e10
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.bool, torch.float8_e4m3fn])
+@pytest.mark.parametrize("way", ["safetensors", "pickle", "state_dict", "decoder", "quantizing"])
+def test_codes_in_a_dense_checkpoint_are_refused_by_name(dtype, way, tmp_path):
+    model, name = our_model(), "model.layers.0.mlp.up_proj.weight"
+    tensors = {key: tensor.clone() for key, tensor in stored(saved(model, tmp_path)).items()}
+    tensors[name] = tensors[name].to(dtype)
+    (tmp_path / "model.safetensors").unlink()
+    if way == "pickle":
+        torch.save(tensors, tmp_path / "pytorch_model.bin")
+    else:
+        save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=f"{name} as {str(dtype).removeprefix('torch.')}"):
+        if way == "state_dict":
+            GPT2BForCausalLM.from_pretrained(None, config=model.config, state_dict=tensors)
+        elif way == "decoder":
+            GPT2BModel.from_pretrained(tmp_path)
+        else:
+            loaded(tmp_path, quantization_config=GPT2BQuantizationConfig() if way == "quantizing" else None)
+
+
+def test_codes_that_were_cast_to_floats_are_refused(tmp_path):
+    dense = saved(our_model(), tmp_path / "dense")
+    folder = saved(loaded(dense, quantization_config=GPT2BQuantizationConfig()), tmp_path / "int8")
+    save_file({name: tensor.half().clone() for name, tensor in stored(folder).items()}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match="as float16"):
+        loaded(folder)

@@ -99,6 +99,15 @@ def test_what_the_owner_wrote_on_the_hub_outlives_a_push(hub):
     assert card.data.license == "mit" and "My own words." in card.text and "untrained" not in card.text
 
 
+def test_a_pushed_tokenizer_leaves_nothing_of_the_last_one(hub, tmp_path):
+    push(saved(our_model(), tmp_path / "chat", small_tokenizer("{{ messages }}")), "me/model")
+    our_model().push_to_hub("me/model")
+    assert b"apply_chat_template" in hub.files("me/model")["README.md"]
+    push(saved(our_model(), tmp_path / "base", small_tokenizer()), "me/model")
+    assert "chat_template.jinja" not in hub.files("me/model")
+    assert b"apply_chat_template" not in hub.files("me/model")["README.md"]
+
+
 def test_private_is_refused_where_the_repository_is_public(hub, tmp_path):
     HfApi().create_repo("me/model")
     with pytest.raises(PermissionError, match="is public"):
@@ -136,7 +145,15 @@ def test_every_push_of_a_plain_trainer_is_loadable_and_holds_no_token(hub, tmp_p
 def test_the_command_uploads_the_model_and_nothing_else(hub, tmp_path, capsys):
     folder = saved(our_model(), tmp_path / "model", small_tokenizer("{{ messages }}"), max_shard_size=100_000)
     wanted = set(os.listdir(folder))
-    for stray in ("optimizer.pt", "training_args.bin", ".env", "my_script.py", "pytorch_model.bin", "checkpoint-1/x"):
+    for stray in (
+        "optimizer.pt",
+        "training_args.bin",
+        ".env",
+        "license-key.txt",
+        "my_script.py",
+        "pytorch_model.bin",
+        "checkpoint-1/x",
+    ):
         (folder / stray).parent.mkdir(exist_ok=True)
         (folder / stray).write_text("stray")
     assert main(["push", str(folder), "me/model", "--private", "--json"]) == 0

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers.modeling_utils
 from checkpoints import (
+    CHAT_TEMPLATE,
     IDS,
     assert_same_logits,
     contents,
@@ -196,3 +197,69 @@ def test_a_projects_own_python_files_are_never_overwritten(tmp_path):
     assert "import modeling_gpt2b\n" in card(our_model(), tmp_path)
     assert [file.read_text() for file in tmp_path.glob("*.py")] == ["mine"]
     assert_same_logits(loaded(tmp_path), our_model())
+
+
+@pytest.fixture(scope="module")
+def fresh(tmp_path_factory):
+    return saved(untrained_model(tie_word_embeddings=False), tmp_path_factory.mktemp("fresh"))
+
+
+@given(st.integers(0, 10**6), st.integers(0, 10**6), st.booleans(), st.booleans())
+def test_a_change_of_any_one_value_is_noticed(fresh, which, where, is_loaded, is_cast):
+    model = loaded(fresh) if is_loaded else untrained_model()
+    assert model.provenance()["steps"] == [{"event": "initialized"}]
+    weights = list(model.parameters())
+    values = weights[which % len(weights)].data.view(-1)
+    values[where % len(values)] += 1e-3
+    assert (model.bfloat16() if is_cast else model).provenance()["steps"][1:] == [{"event": "changed"}]
+
+
+def test_swapped_layers_are_a_change(fresh):
+    model = loaded(fresh)
+    model.model.layers = model.model.layers[::-1]
+    assert model.provenance()["steps"][-1] == {"event": "changed"}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_loading_in_another_dtype_or_only_the_decoder_is_no_change(fresh, dtype):
+    decoder = modeling_gpt2b.GPT2BModel.from_pretrained(fresh)
+    for model in (loaded(fresh, dtype=dtype), loaded(fresh).to(dtype).model, decoder):
+        assert model.provenance()["steps"] == [{"event": "initialized"}]
+
+
+@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantize": "int4"}, {"experts": 2}])
+def test_what_convert_wrote_counts_as_unchanged(fresh, options, tmp_path):
+    model = loaded(convert(fresh, tmp_path, verify=False, **options).path)
+    assert model.provenance()["steps"] == model.config.provenance["steps"]
+
+
+def test_quantizing_while_loading_is_named(fresh, tmp_path):
+    text = card(loaded(fresh, quantization_config=modeling_gpt2b.GPT2BQuantizationConfig("int8")), tmp_path)
+    assert "Quantized to int8" in text and "changed" not in text
+
+
+def test_without_checksums_the_card_does_not_vouch_for_the_weights(fresh, tmp_path):
+    config = AutoConfig.from_pretrained(fresh)
+    del config.provenance["checksums"]
+    text = card(loaded(fresh, config=config), tmp_path)
+    assert "is not known" in text and "untrained" not in text
+
+
+def test_the_title_says_what_the_model_is(converted, tmp_path):
+    assert "\n# A model based on source\n" in (converted / "README.md").read_text()
+    model = untrained_model()
+    assert f"\n# A model with {model.num_parameters():,} parameters\n" in card(model, tmp_path / "a")
+
+
+def test_a_chat_models_snippet_uses_its_template(tmp_path, monkeypatch, capsys):
+    small_tokenizer(CHAT_TEMPLATE).save_pretrained(tmp_path)
+    text = card(our_model(max_position_embeddings=128), tmp_path)
+    monkeypatch.chdir(tmp_path)
+    exec(re.search("```python(.*?)```", text, re.DOTALL)[1], {})
+    assert "<|im_end|>\n<|im_start|>assistant\n" in capsys.readouterr().out
+
+
+def test_the_card_does_not_count_on_a_tokenizer_that_is_overwritten(fresh, tmp_path):
+    saved(our_model(), tmp_path, small_tokenizer(CHAT_TEMPLATE))
+    convert(fresh, tmp_path, overwrite=True, verify=False)
+    assert "AutoTokenizer" not in (tmp_path / "README.md").read_text()
