@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     EntryNotFoundError,
@@ -31,10 +31,10 @@ def hub_failure(error: BaseException | None, subject: str) -> OSError:
     """The error for something that could not be fetched."""
     if isinstance(error, HfHubHTTPError):
         return hub_refusal(error, subject)
-    return ConnectionError(
-        f"The Hub could not be reached for {subject}, which is not in the cache. Check the connection, and that "
-        "HF_HUB_OFFLINE is not set, and run this again."
-    )
+    remedy = "Check the connection. To run a model from what the cache holds, set HF_HUB_OFFLINE=1."
+    if is_offline_mode():
+        remedy = "Unset HF_HUB_OFFLINE, or name a folder that holds the model."
+    return ConnectionError(f"The Hub could not be reached for {subject}, which is not in the cache. {remedy}")
 
 
 def cached_listing(name: str, **location: Any) -> list[str] | None:
@@ -52,7 +52,9 @@ def find_file(name: str, file: str, token: str | bool | None = None, **location:
         return Path(name, file) if Path(name, file).is_file() else None
     try:
         return Path(hf_hub_download(name, file, token=token, **location))
-    except LocalEntryNotFoundError as error:  # no answer, and no copy in the cache
+    except LocalEntryNotFoundError as error:  # no usual answer, and no copy in the cache
+        if isinstance(answer := error.__cause__, HfHubHTTPError) and answer.response.status_code == 404:
+            return None  # a mirror's 404, which lacks the Hub's headers
         listing = cached_listing(name, **location)
         if try_to_load_from_cache(name, file, **location) is None and (listing is None or file in listing):
             raise hub_failure(error.__cause__, f"{file} of {name}") from error

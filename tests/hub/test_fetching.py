@@ -55,6 +55,11 @@ def test_loading_stops(load, paths, status, hub):
         load(NAME)
 
 
+def test_a_mirrors_plain_404_means_absent(hub, tmp_path):
+    hub.refusal = "adapter_config|added_tokens|special_tokens_map", 404
+    assert loaded(convert(NAME, tmp_path / "out").path).generation_config.eos_token_id == [0, 2]
+
+
 @pytest.mark.parametrize(
     "fill_cache", [lambda: snapshot_download(NAME), lambda: (loaded(NAME), AutoTokenizer.from_pretrained(NAME))]
 )
