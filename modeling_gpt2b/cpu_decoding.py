@@ -11,8 +11,6 @@ from transformers.cache_utils import Cache
 from .cache import GrowingLayer, RingCache
 from .cpu_experts import MAX_PICKS
 from .cpu_graph import Graph
-from .cpu_tiles import INTEGER_PRODUCTS
-from .kernel_checks import expert_matmul, inference_matmul
 from .ops import is_inference
 from .replaying import is_replayable
 from .versions import cache_field
@@ -25,16 +23,13 @@ _ROOM = 512  # slots added to a full cache, at least
 def can_replay(model: Any, config: GenerationConfig, cache: Cache, mask: Tensor | None, most: int) -> bool:
     if config.disable_compile or most < FEWEST_STEPS or not is_inference(torch.empty(0)):
         return False
-    if model.device.type != "cpu" or model.device in inference_matmul.failed | expert_matmul.failed:
-        return False
     layers: Any = cache.layers
-    # Without their kernels, a recording would keep every weight dequantized, or run every expert.
-    if getattr(model, "is_quantized", False) and not INTEGER_PRODUCTS:
-        return False
+    # Without their kernel, a recording would run every expert.
     if model.config.num_experts and len(layers[0].keys) * model.config.num_experts_per_tok > MAX_PICKS:
         return False
     return (
-        is_replayable(model, cache, mask)
+        model.device.type == "cpu"
+        and is_replayable(model, cache, mask)
         and all(not layer.record_past if layer.is_sliding else type(layer) is GrowingLayer for layer in layers)
         and all(layer.keys.dtype == model.dtype for layer in layers)
     )

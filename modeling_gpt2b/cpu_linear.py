@@ -14,7 +14,7 @@ from torch import Tensor
 from .cpu_panels import as_panels, panel_product
 from .cpu_pointwise import ACTIVATIONS, finish_rows, normalize_rows
 from .cpu_products import MAX_DENSE_ROWS, dense_product, integer_product, quantize_rows
-from .cpu_tiles import AMD, GROUP_WORDS, INTEGER_PRODUCTS, PAIRED_BFLOAT16, Tile
+from .cpu_tiles import AMD, GROUP_WORDS, PAIRED_BFLOAT16, Tile
 from .cpu_vectors import FEATURES, LANES, REGISTERS
 from .huge_pages import allocate
 from .kernel_inputs import FLOAT_DTYPES, Norm, Projection
@@ -110,7 +110,7 @@ def fits(projection: Projection, x: Tensor) -> bool:
         return _holds(weight, (outputs, width), torch.float8_e4m3fn) and _holds(scales, (outputs,), torch.float32)
     panels, groups = -(-outputs // PANEL), -(-width // GROUP)
     has_codes = _holds(weight, (panels, groups, BITS[format], PANEL), torch.int32)
-    return INTEGER_PRODUCTS and has_codes and _holds(scales, (panels, groups, PANEL), torch.float16)
+    return has_codes and _holds(scales, (panels, groups, PANEL), torch.float16)
 
 
 def _route(projection: Projection, x: Tensor, rows: int) -> str:

@@ -24,7 +24,7 @@ from .cpu_vectors import (
 )
 
 try:
-    from llvmlite import ir
+    from llvmlite import binding, ir
     from numba.core import cgutils, types
     from numba.extending import intrinsic
 except ImportError as error:
@@ -32,7 +32,6 @@ except ImportError as error:
 
 AMD = "sse4a" in FEATURES
 PAIRED_BFLOAT16 = LANES == 16 and "avx512bf16" in FEATURES
-INTEGER_PRODUCTS = not ARM or "dotprod" in FEATURES
 # A tile writes into rows of sums this far apart. Every tile's number of outputs divides it.
 STRIP = 96
 # A group of 32 quantized activations is 8 words of codes, its scale, and what the weights' offset adds to its sum.
@@ -215,13 +214,28 @@ def _quad(builder: Any, words: Any, bits: int, index: int) -> Any:
     return builder.or_(builder.or_(field(first, 6, 3), field(first + 1, 4, 12)), field(first + 2, 2, 48))
 
 
+def _add_signed_quad_products(builder: Any, sums: Any, codes: Any, inputs: Any) -> Any:
+    if "dotprod" in FEATURES:
+        # As assembly, since LLVM aborts on its intrinsic unless it has detected the feature itself.
+        binding.initialize_native_asmparser()
+        kind = ir.FunctionType(_WORDS, [_WORDS, _BYTES, _BYTES])
+        instruction = ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"
+        return builder.asm(kind, instruction, "=w,0,w,w", [sums, codes, inputs], side_effect=False)
+    products = builder.mul(*(builder.sext(part, ir.VectorType(I16, 4 * LANES)) for part in (codes, inputs)))
+    halves = (_lanes(builder, products, products, range(first, first + 8)) for first in (0, 8))
+    pairs = [call(builder, "llvm.aarch64.neon.saddlp.v4i32.v8i16", _WORDS, half) for half in halves]
+    return builder.add(sums, call(builder, "llvm.aarch64.neon.addp.v4i32", _WORDS, *pairs))
+
+
 def _add_quad_products(builder: Any, sums: Any, codes: Any, inputs: Any, bits: int) -> Any:
     """To each lane, add the products of four unsigned codes and four signed inputs."""
     codes, inputs = builder.bitcast(codes, _BYTES), builder.bitcast(inputs, _BYTES)
     if ARM:  # Its instruction is signed on both sides, so here the offset comes off the codes.
         signed = builder.sub(codes, constant(_BYTES, 2 ** (bits - 1)))
-        return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _WORDS, sums, signed, inputs)
+        return _add_signed_quad_products(builder, sums, signed, inputs)
     if ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES:
+        if binding.llvm_version_info < (22,):  # which declares the bytes as words
+            codes, inputs = builder.bitcast(codes, _WORDS), builder.bitcast(inputs, _WORDS)
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", _WORDS, sums, codes, inputs)
     pairs, quads = (
         ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512")

@@ -12,6 +12,8 @@ import platform
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 try:
     import numba
     from llvmlite import ir
@@ -24,6 +26,9 @@ except ImportError as error:
 _flags = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
 ARM = platform.machine() in ("aarch64", "arm64")
+if ARM and numba.config.CPU_FEATURES is None:  # LLVM reports neither of these on Linux, and nothing on Apple silicon.
+    _found = torch.cpu.get_capabilities()
+    FEATURES |= {feature for feature, name in (("dotprod", "dot"), ("bf16", "bf16")) if _found.get(name)}
 if numba.config.DISABLE_JIT or not (ARM or {"avx2", "fma", "f16c"} <= FEATURES):
     raise ImportError("The CPU kernels need Numba's compiler switched on, and AVX2 or a 64-bit Arm CPU")
 LANES = 4 if ARM else 16 if "avx512bw" in FEATURES else 8

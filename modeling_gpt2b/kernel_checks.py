@@ -45,6 +45,15 @@ def inference_matmul(device: torch.device, project: Kernel, dtype: torch.dtype, 
 
 
 @SelfCheck
+def weight_only_matmul(device: torch.device, repack: Kernel, format: str) -> None:
+    x = sample(device, torch.bfloat16, 2, 200)
+    codes, scales = quantize_weight(sample("cpu", torch.float32, 70, 200), format)
+    weight = dequantize_weight(Projection(codes, None, scales, format, 70), 200, torch.float64)
+    multiply = repack(Projection(codes.to(device), None, scales.to(device), format, 70), 200)
+    assert_near(multiply(x), exact(x) @ weight.T, x.dtype)
+
+
+@SelfCheck
 def expert_matmul(device: torch.device, mix: Kernel, dtype: torch.dtype) -> None:
     x, up, down = (sample(device, dtype, *shape) / 2 for shape in [(2, 40), (3, 48, 40), (3, 40, 24)])
     chosen, shares = torch.tensor([[2, 0], [1, 2]]), sample(device, torch.float32, 2, 2).softmax(dim=1)

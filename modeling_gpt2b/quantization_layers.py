@@ -4,15 +4,22 @@ Their parameters are integers, whatever the bits mean, so that no cast of the mo
 """
 
 import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .kernel_inputs import Projection
+from .checks import can_read
+from .kernel_inputs import FLOAT_DTYPES, Projection
 from .ops import compute_dtype, is_inference, project_tensors
+from .quantization_fallback import MAX_ROWS, repack
 from .quantization_formats import dequantize_rows, dequantize_weight, empty_weight, quantize_weight
+
+# Not on the modules, where it would be copied and pickled.
+_repacked: "weakref.WeakKeyDictionary[nn.Module, tuple[Any, ...]]" = weakref.WeakKeyDictionary()
 
 
 def _as_stored(weight: Tensor, scales: Tensor) -> dict[str, Tensor]:
@@ -75,8 +82,29 @@ class QuantizedMatrix(nn.Module):
         projection = self._tensors()
         if is_inference(x) and (outputs := project_tensors(x, [projection])) is not None:
             return outputs[0]
-        output = _Product.apply(x.to(compute_dtype(x)), projection._replace(bias=None))
+        # A replayed step must not point into a copy that may be replaced.
+        decodes = is_inference(x) and can_read(x) and 0 < x.numel() <= MAX_ROWS * self.in_features
+        if decodes and x.shape[-1] == self.in_features and (multiply := self._repacked(x)) is not None:
+            output = multiply(x.reshape(-1, self.in_features)).view(*x.shape[:-1], self.out_features)
+        else:
+            output = _Product.apply(x.to(compute_dtype(x)), projection._replace(bias=None))
         return output if projection.bias is None else output + projection.bias.to(output.dtype)
+
+    def _repacked(self, x: Tensor) -> Callable[[Tensor], Tensor] | None:
+        """The fallback's copy of the weights, made again once they have changed."""
+        if x.dtype not in FLOAT_DTYPES or x.device != self.weight.device or hasattr(self, "_hf_hook"):  # offloaded
+            return None
+        # Tensors made in inference mode do not count their changes.
+        sources = [part.detach() for part in (self.weight, self.scales)]
+        state = [x.dtype, *((part.data_ptr(), part.is_inference() or part._version) for part in sources)]
+        if (held := _repacked.get(self)) is None or held[0] != state:
+            with torch.inference_mode(False):  # Holding the sources keeps their addresses from being used again.
+                held = _repacked[self] = state, repack(self._tensors(), self.in_features, x.dtype), sources
+        return held[1]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        _repacked.pop(self, None)  # It would stay behind on the old device.
+        return super()._apply(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"{self.out_features} × {self.in_features}, {self.format}"

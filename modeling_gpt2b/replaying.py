@@ -7,6 +7,7 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 
 from .backends import has_decoding_kernel
 from .cache import GrowingLayer
+from .kernel_checks import expert_matmul, inference_matmul
 from .ops import is_unhooked
 
 ADAPTER_MODULES = ("peft.tuners.lora.layer",)
@@ -17,6 +18,8 @@ def is_replayable(model: Any, cache: Cache, mask: Tensor | None) -> bool:
     """No hook, no branch on a value, and one device."""
     device, rotary = model.device, model.model.rotary_emb
     if model.config._attn_implementation not in ("sdpa", "flash_attention_2"):
+        return False
+    if device in inference_matmul.failed | expert_matmul.failed:  # It would keep every weight dequantized.
         return False
     if (rotary is not None and rotary.depends_on_length) or getattr(cache, "holds_packed_documents", False):
         return False

@@ -78,8 +78,10 @@ def _record(name: str, key: tuple[torch.device, ...]) -> Path | None:
     try:
         if key[0].type == "cpu":
             from .cpu_runtime import cache_folder, toolchain
-        else:
+        elif key[0].type == "cuda":
             from .gpu_runtime import cache_folder, toolchain  # type: ignore[assignment]
+        else:
+            return None
         folder = cache_folder()
     except (ImportError, RuntimeError):  # No compiler, or no folder is writable.
         return None
@@ -93,7 +95,7 @@ def _source_hash() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.rglob("*.py"))))).hexdigest()
 
 
-def sample(device: torch.device, dtype: torch.dtype, *shape: int, seed: int = 0) -> Tensor:
+def sample(device: torch.device | str, dtype: torch.dtype, *shape: int, seed: int = 0) -> Tensor:
     """Normal values from a generator of their own, so that the caller's random state stays as it is."""
     generator = torch.Generator().manual_seed(hash((seed, *shape)))
     return torch.randn(shape, generator=generator, dtype=torch.float32).to(device, dtype)
@@ -101,7 +103,7 @@ def sample(device: torch.device, dtype: torch.dtype, *shape: int, seed: int = 0)
 
 def exact(tensor: Tensor) -> Tensor:
     """A copy for a reference: in float64 on the CPU, which no kernel and no setting for speed touches."""
-    return tensor.detach().to("cpu", torch.float64, copy=True).requires_grad_(tensor.requires_grad)
+    return tensor.detach().cpu().to(torch.float64, copy=True).requires_grad_(tensor.requires_grad)
 
 
 def assert_near(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
