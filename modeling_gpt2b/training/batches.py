@@ -1,7 +1,5 @@
 """The order of the data. It depends on the seed and the global batch, and not on the number of processes."""
 
-import hashlib
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import set_seed
 
-FINGERPRINT_ROWS = 20_000
+from .arguments import GPT2BTrainingArguments
+from .interruptions import shield_worker
 
 
 @dataclass
@@ -21,6 +21,10 @@ class BatchShare:
     accumulation: int
     process: int
     processes: int
+
+    @classmethod
+    def of(cls, args: GPT2BTrainingArguments, process: int) -> "BatchShare":
+        return cls(args.per_device_train_batch_size, args.gradient_accumulation_steps, process, args.data_parallel_size)
 
     @property
     def per_step(self) -> int:
@@ -33,84 +37,57 @@ class BatchShare:
 class EpochBatches(torch.utils.data.Sampler):
     """Batches of indices. An epoch's last step is filled up from its first rows, so that every step is alike."""
 
-    def __init__(self, dataset: Any, share: BatchShare, seed: int | None, steps_done: Callable[[], int]) -> None:
-        self.dataset, self.share, self.seed, self.steps_done = dataset, share, seed, steps_done
-        self.steps = math.ceil(len(dataset) / share.per_step)
+    def __init__(self, dataset: Any, args: GPT2BTrainingArguments, process: int, steps_done: Callable[[], int]) -> None:
+        if args.train_sampling_strategy not in ("random", "sequential"):
+            raise ValueError("GPT2BTrainer samples at random or sequentially. Pack the data to avoid padding.")
+        self.dataset, self.share, self.steps_done = dataset, BatchShare.of(args, process), steps_done
+        self.shuffles = args.train_sampling_strategy == "random"
+        self.seed = args.seed if args.data_seed is None else args.data_seed
+        self.steps = steps_in_epoch(len(dataset), args.global_batch_size, args)
 
     def __len__(self) -> int:
         return self.steps * self.share.accumulation
 
+    def order(self, epoch: int) -> np.ndarray:
+        if not self.shuffles:
+            return np.arange(len(self.dataset))
+        if hasattr(self.dataset, "epoch_order"):
+            return self.dataset.epoch_order(epoch, self.seed)
+        return np.random.default_rng([self.seed, epoch]).permutation(len(self.dataset))
+
     def __iter__(self) -> Iterator[list[int]]:
-        epoch = self.steps_done() // self.steps
-        if self.seed is None:
-            order = np.arange(len(self.dataset))
-        elif hasattr(self.dataset, "epoch_order"):
-            order = self.dataset.epoch_order(epoch, self.seed)
-        else:
-            order = np.random.default_rng([self.seed, epoch]).permutation(len(self.dataset))
+        order = self.order(self.steps_done() // self.steps)
         batches = np.resize(order, (len(self), self.share.processes, self.share.size))
         return (batch.tolist() for batch in batches[:, self.share.process])
 
 
-class EndlessRows(torch.utils.data.IterableDataset):
-    """One process's rows of an iterable dataset, pass after pass. A row's place is then a plain count."""
-
-    def __init__(self, dataset: Any, share: BatchShare) -> None:
-        self.dataset, self.share = dataset, share
-
-    def __iter__(self) -> Iterator[Any]:
-        count = 0
-        for epoch in itertools.count():
-            if hasattr(self.dataset, "set_epoch"):
-                self.dataset.set_epoch(epoch)
-            count_before = count
-            for row in self.dataset:
-                if self.share.owns(count // self.share.size):
-                    yield row
-                count += 1
-            if count == count_before:
-                raise ValueError(f"The training dataset gave no rows in pass {epoch + 1}. It must be repeatable.")
+def steps_in_epoch(rows: int, batch_size: int, args: GPT2BTrainingArguments) -> int:
+    if args.dataloader_drop_last and rows < batch_size:
+        raise ValueError(
+            f"dataloader_drop_last leaves nothing of {rows} rows, since a step takes {batch_size}. "
+            "Drop it, or lower the batch."
+        )
+    return rows // batch_size if args.dataloader_drop_last else math.ceil(rows / batch_size)
 
 
-def training_loader(trainer: Any) -> torch.utils.data.DataLoader:
+def epoch_loader(
+    batches: EpochBatches, collate: Callable[[list[Any]], Any], args: GPT2BTrainingArguments
+) -> torch.utils.data.DataLoader:
     """This process's batches. accelerate's own sharding would give every process of a pipeline other rows."""
-    args, dataset, collate = trainer.args, trainer.train_dataset, trainer.data_collator
-    if args.train_sampling_strategy not in ("random", "sequential"):
-        raise ValueError("GPT2BTrainer samples at random or sequentially. Pack the data to avoid padding.")
-    share = BatchShare(
-        args.per_device_train_batch_size,
-        args.gradient_accumulation_steps,
-        trainer.parallel.data_rank,
-        args.data_parallel_size,
+    return torch.utils.data.DataLoader(
+        batches.dataset,
+        batch_sampler=batches,
+        collate_fn=collate,
+        pin_memory=args.dataloader_pin_memory,
+        generator=torch.Generator().manual_seed(args.seed),  # or starting an epoch would draw from the global one
+        num_workers=args.dataloader_num_workers,
+        prefetch_factor=args.dataloader_prefetch_factor,
+        persistent_workers=args.dataloader_persistent_workers,
+        multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
+        worker_init_fn=shield_worker,
     )
-    options = {
-        "collate_fn": trainer._get_collator_with_removed_columns(collate, description="Training"),
-        "pin_memory": args.dataloader_pin_memory,
-        "generator": torch.Generator().manual_seed(args.seed),  # or starting an epoch would draw from the global one
-    }
-    if isinstance(dataset, torch.utils.data.IterableDataset):  # workers would each repeat the stream
-        return torch.utils.data.DataLoader(EndlessRows(dataset, share), batch_size=share.size, **options)
-    seed = args.seed if args.data_seed is None else args.data_seed
-    batches = EpochBatches(
-        dataset, share, seed if args.train_sampling_strategy == "random" else None, lambda: trainer.state.global_step
-    )
-    workers = {"num_workers": args.dataloader_num_workers, "prefetch_factor": args.dataloader_prefetch_factor}
-    return torch.utils.data.DataLoader(dataset, batch_sampler=batches, **workers, **options)
 
 
-def fingerprint(dataset: Any) -> str:
-    """The dataset's own fingerprint, or a hash of its length and of rows from all over it (a stream's first rows)."""
-    if dataset is None or (hasattr(dataset, "__len__") and not len(dataset)):
-        raise ValueError("The training dataset is empty or missing. Pass rows as train_dataset.")
-    if hasattr(dataset, "fingerprint"):
-        return dataset.fingerprint
-    if isinstance(dataset, torch.utils.data.IterableDataset):
-        length, rows = None, itertools.islice(EndlessRows(dataset, BatchShare(1, 1, 0, 1)), 100)
-    else:
-        length = len(dataset)
-        rows = (dataset[index] for index in range(0, length, 1 + length // FINGERPRINT_ROWS))  # type: ignore[assignment]
-    digest = hashlib.sha256(repr(length).encode())
-    for row in rows:
-        for value in row.values() if hasattr(row, "values") and not torch.is_tensor(row) else [row]:
-            digest.update(repr(value.tolist() if hasattr(value, "tolist") else value).encode())
-    return digest.hexdigest()
+def seed_step(seed: int, step: int, batch_number: int) -> None:
+    """Seeds the global generators for one batch of a step. Number -1 is for reading the step's rows."""
+    set_seed(hash((seed, step, batch_number)) % 2**32)

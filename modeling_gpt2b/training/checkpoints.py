@@ -1,4 +1,4 @@
-"""Checkpoints that are whole or absent, know which run they belong to, and load on any number of processes.
+"""Checkpoints that are whole or absent, and that load on any number of processes.
 
 checkpoint-N/
     config.json, model.safetensors ...    a normal model, or a normal adapter
@@ -10,9 +10,8 @@ checkpoint-N/
 import hashlib
 import json
 import os
-import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,25 +23,13 @@ from torch import Tensor
 
 from ..folders import STAGING_PREFIX
 from ..stored_files import check_format
-from .arguments import GPT2BTrainingArguments
 from .ema import WeightAverage
 from .parallel import Parallelism
-from .weights import has_adapter
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-DECIDING_ARGUMENTS = """
-    seed data_seed train_sampling_strategy max_steps num_train_epochs learning_rate lr_scheduler_type
-    lr_scheduler_kwargs warmup_steps optim optim_args muon weight_decay adam_beta1 adam_beta2 adam_epsilon
-    max_grad_norm label_smoothing_factor neftune_noise_alpha ema ema_decay ema_every bf16_weights optimizer_bits
-"""
-INCIDENTAL_FIELDS = r"_.*|.*_token_id|transformers_version|architectures|auto_map|provenance|use_cache|dtype"
 _STATE_SUFFIXES = (".safetensors", ".pt", ".json")  # the card, for one, may be edited
 _REMEDY = "Delete that folder to resume from the checkpoint before it, or to start again if there is none."
-
-
-class OtherRunError(ValueError):
-    """The checkpoint was made with other data or settings."""
 
 
 def list_checkpoints(folder: str | os.PathLike[str]) -> list[Path]:
@@ -51,11 +38,16 @@ def list_checkpoints(folder: str | os.PathLike[str]) -> list[Path]:
     return sorted((path for path, step in steps.items() if step.isdigit()), key=lambda path: int(steps[path]))
 
 
-def remove_checkpoint(folder: Path) -> None:
-    if folder.exists():  # renamed first, so that a kill leaves no half of it
-        doomed = folder.with_name(f"{STAGING_PREFIX}old-{folder.name}")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(folder.rename(doomed))
+def remove_checkpoints(folders: Sequence[Path]) -> None:
+    """All are renamed first, so that a kill leaves no half of one, and no mixture of two runs."""
+    for folder in [_set_aside(folder) for folder in folders if folder.exists()]:
+        shutil.rmtree(folder)
+
+
+def _set_aside(folder: Path) -> Path:
+    aside = folder.with_name(f"{STAGING_PREFIX}old-{folder.name}")
+    shutil.rmtree(aside, ignore_errors=True)
+    return folder.rename(aside)
 
 
 @contextmanager
@@ -74,8 +66,13 @@ def naming_write_errors(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def new_checkpoint(folder: Path, facts: dict[str, Any], parallel: Parallelism) -> Iterator[Path]:
-    """Yields a folder for all processes to write into. It gets its real name once all of it is on the disk."""
+def new_checkpoint(
+    folder: Path, facts: dict[str, Any], parallel: Parallelism, replaces: Sequence[Path] = ()
+) -> Iterator[Path]:
+    """Yields a folder for all processes to write into. It gets its real name once all of it is on the disk.
+
+    Only then do the checkpoints that it `replaces` go.
+    """
     staging = folder.with_name(STAGING_PREFIX + folder.name)
     try:
         with naming_write_errors(folder):
@@ -95,41 +92,32 @@ def new_checkpoint(folder: Path, facts: dict[str, Any], parallel: Parallelism) -
                 for path in [*files, staging / MANIFEST]:
                     with path.open("rb+") as file:
                         os.fsync(file.fileno())
-                remove_checkpoint(folder)
-                staging.rename(folder)
+                _move_in(staging, folder, [other for other in replaces if other != folder])
             parallel.wait()
     finally:
         if parallel.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
 
 
+def _move_in(staging: Path, folder: Path, replaces: list[Path]) -> None:
+    namesake = _set_aside(folder) if folder.exists() else None
+    try:
+        staging.rename(folder)
+    except BaseException:
+        if namesake and not folder.exists():
+            namesake.rename(folder)
+        raise
+    remove_checkpoints([*replaces, *filter(None, [namesake])])
+
+
 def rotate(newest: Path, limit: int | None, best: str | None) -> None:
     """Keep the last `limit` checkpoints up to `newest`, and the best one."""
     existing = list_checkpoints(newest.parent)
-    for folder in existing[: existing.index(newest) + 1][: -limit if limit and limit > 0 else 0]:
-        if str(folder) != best:
-            remove_checkpoint(folder)
+    older = existing[: existing.index(newest) + 1][: -limit if limit and limit > 0 else 0]
+    remove_checkpoints([folder for folder in older if str(folder) != best])
 
 
-def deciding_settings(args: GPT2BTrainingArguments, model: Any) -> dict[str, Any]:
-    """The arguments and config fields that a resumed run must share with the run before it."""
-    settings = {name: getattr(args, name) for name in DECIDING_ARGUMENTS.split()}
-    config = model.config.to_dict()
-    settings |= {name: value for name, value in config.items() if not re.fullmatch(INCIDENTAL_FIELDS, name)}
-    for adapter in getattr(model, "peft_config", {}).values():
-        settings |= {f"adapter {name}": getattr(adapter, name, None) for name in ("r", "lora_alpha", "lora_dropout")}
-    return json.loads(json.dumps(settings | {"adapter": has_adapter(model)}, default=str))
-
-
-def _other_run(folder: Path, changes: dict[str, tuple[Any, Any]]) -> OtherRunError:
-    listed = "; ".join(f"{key} was {str(old)[:20]} and is {str(new)[:20]}" for key, (old, new) in changes.items())
-    return OtherRunError(
-        f"{folder} belongs to another run: {listed}. To resume it, restore that. To go on from its weights, load "
-        "it as the model and name a new output folder. To discard it, delete it or pass --overwrite."
-    )
-
-
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         version = manifest["version"]
@@ -137,29 +125,6 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{folder} is incomplete or not GPT2BTrainer's: no sound {MANIFEST}. {_REMEDY}") from None
     check_format(folder, version, FORMAT_VERSION)
     return manifest
-
-
-def check_same_run(folder: Path, run: dict[str, Any]) -> dict[str, Any]:
-    """Returns the manifest. A setting that only one release knows is not compared."""
-    manifest = _read_manifest(folder)
-    if changes := {key: (old, run[key]) for key, old in manifest["run"].items() if run.get(key, old) != old}:
-        raise _other_run(folder, changes)
-    return manifest
-
-
-def keep_global_batch(folder: Path, args: GPT2BTrainingArguments) -> None:
-    """Another number of processes changes the accumulation, and not the batch. Asking for another batch is refused."""
-    manifest, requested = _read_manifest(folder), args.global_batch_size
-    if requested != manifest["global_batch_size"]:
-        if manifest["processes"] == args.data_parallel_size and requested != manifest["requested_batch_size"]:
-            raise _other_run(folder, {"the global batch": (manifest["global_batch_size"], requested)})
-        args.requested_batch_size = requested
-        args.set_global_batch_size(manifest["global_batch_size"])
-
-
-def check_resumable(folder: Path, manifest: dict[str, Any]) -> None:
-    if "schedule.pt" not in manifest["files"]:
-        raise OtherRunError(f"{folder} was saved with save_only_model, so it cannot be resumed. Use a new folder.")
 
 
 def check_contents(folder: Path, manifest: dict[str, Any]) -> None:

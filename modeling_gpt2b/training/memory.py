@@ -59,12 +59,13 @@ class Setting:
         given = {name: value for name, value in arguments.items() if value is not None}
         arguments = (LOW_MEMORY if given.get("low_memory") else {}) | given
         checkpointing = given.get("gradient_checkpointing", arguments.get("activation_checkpointing", False))
-        same = "bf16_weights optimizer_bits compress_activations ema muon offload fsdp_size tp_size pp_size"
+        same = "bf16_weights optimizer_bits compress_activations ema offload fsdp_size tp_size pp_size"
         return cls(
             max_length,
             arguments["per_device_train_batch_size"],
             lora_rank,
             checkpointing=checkpointing,
+            muon=arguments.get("optim") == "muon",
             mixed_precision=mixed,
             device=device,
             **{name: arguments[name] for name in same.split() if name in arguments},

@@ -53,11 +53,7 @@ def describe(
     def setting(given: dict[str, Any], rank: int) -> Setting:
         batch = default_batch_size(length, kind, given.get("low_memory", False))
         sharing = processes // given.get("tp_size", 1) // given.get("pp_size", 1) if given.get("fsdp") else 1
-        usual = {
-            "per_device_train_batch_size": batch,
-            "fsdp_size": max(sharing, 1),
-            "muon": given.get("optim") == "muon",
-        }
+        usual = {"per_device_train_batch_size": batch, "fsdp_size": max(sharing, 1)}
         return Setting.of(usual | given, length, rank, mixed, kind)
 
     def in_gib(sizes: dict[str, float]) -> dict[str, float]:

@@ -2,10 +2,10 @@
 
 import copy
 import dataclasses
+import gc
 import hashlib
 import math
 import os
-import sys
 import tempfile
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
@@ -25,23 +25,27 @@ from ..modeling_gpt2b import GPT2BForCausalLM
 from ..pretrained import load_tokenizer, model_name
 from . import checkpoints
 from .arguments import GPT2BTrainingArguments
+from .batches import steps_in_epoch
 from .export import export
+from .fingerprints import sampled_weights_fingerprint
 from .heap import trimming_heap
 from .job import GPT2_TOKENIZER, Job, token_count
-from .memory import GIB, Setting, available_memory, check_fit, weight_shapes
+from .memory import GIB, LOSS_ROWS, Setting, available_memory, check_fit, weight_shapes
 from .planning import default_batch_size, stored_config, window_length
+from .progress import say, without_library_bars
+from .resuming import OtherRunError, resumed_batch_size
 from .trainer import GPT2BTrainer
-from .weights import add_lora, load_base, weights_fingerprint
+from .weights import add_lora, load_base
 
 EVALUATION_SHARE = 0.05  # of the tokens trained on: what one evaluation of a split made here may cost
 LARGEST_BATCH = 10**6  # windows: `Trainer` holds a whole step's in memory
 
 
 def train(job: Job, args: GPT2BTrainingArguments, given: Collection[str] = ()) -> dict[str, Any]:
-    """Run `job`, or resume it, and return its results. The arguments named in `given` are never adjusted."""
+    """Run `job`, or resume it, and return its results. Arguments that were set, or are in `given`, stay."""
     _check_folder(job, args)
     with _only_run_in(args.output_dir) if args.process_index == 0 else nullcontext():
-        return _resume_or_replace(job, args, given)
+        return _resume_or_replace(job, args, args.given_fields() | set(given))
 
 
 def _only_run_in(folder: str) -> AbstractContextManager[object]:
@@ -54,51 +58,56 @@ def _only_run_in(folder: str) -> AbstractContextManager[object]:
 
 
 def _resume_or_replace(job: Job, args: GPT2BTrainingArguments, given: Collection[str]) -> dict[str, Any]:
-    try:
-        return _train(job, copy.copy(args), given)
-    except checkpoints.OtherRunError:
-        if not job.overwrite:
-            raise
-    args.distributed_state.wait_for_everyone()
-    with args.distributed_state.main_process_first():
-        for folder in checkpoints.list_checkpoints(args.output_dir):
-            checkpoints.remove_checkpoint(folder)
-    return _train(job, copy.copy(args), given)
-
-
-def _train(job: Job, args: GPT2BTrainingArguments, given: Collection[str]) -> dict[str, Any]:
-    def say(message: str) -> None:
-        if args.process_index == 0:
-            print(message, file=sys.stderr)
-
     options = ReadOptions(**{field.name: getattr(job, field.name) for field in dataclasses.fields(ReadOptions)})
     sources = [Source([name], options) for name in job.data] if job.weights else [Source(job.data, options)]
     config, tokenizer = _config_and_tokenizer(job, sources)
     length = window_length(config, job.max_length)
     held_out = Source(job.eval_data, options) if job.eval_data else job.held_out
     data = prepare_data(sources, tokenizer, length, weights=job.weights, held_out=held_out, cache_dir=job.cache_dir)
-    say(data.summary)
+    say(args, data.summary)
 
-    steps = _size_the_run(job, args, given, data)
-    args.choose_precision(config.hidden_size)
+    with without_library_bars():
+        try:
+            return _train(job, args, given, config, tokenizer, data, start_over=False)
+        except OtherRunError:
+            if not job.overwrite:
+                raise
+        gc.collect()  # the first attempt's model
+        say(args, f"{args.output_dir} holds another run, which stays until this one has saved.")
+        return _train(job, args, given, config, tokenizer, data, start_over=True)
+
+
+def _train(
+    job: Job,
+    args: GPT2BTrainingArguments,
+    given: Collection[str],
+    config: GPT2BConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    data: PreparedData,
+    start_over: bool,
+) -> dict[str, Any]:
+    args, config, data, length = copy.copy(args), copy.deepcopy(config), copy.copy(data), data.train.max_length
+    existing = [] if start_over else checkpoints.list_checkpoints(args.output_dir)
+    steps, batch_size = _size_the_run(job, args, given, data, existing)
+    resolved = args.resolved(config.hidden_size)
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if args.device.type == "cpu" else 1
     available = math.inf if job.ignore_memory else available_memory(args.device) / sharing
     setting = Setting.of(
-        args.__dict__, length, job.lora_rank * job.lora, args.mixed_precision != "no", args.device.type
+        vars(resolved), length, job.lora_rank * job.lora, resolved.mixed_precision != "no", args.device.type
     )
     needed = check_fit(config, setting, available)
-    say(f"{steps:,} steps of {args.global_batch_size:,} × {length:,} tokens, in about {needed / GIB:.1f} GiB")
+    say(args, f"{steps:,} steps of {batch_size:,} × {length:,} tokens, in about {needed / GIB:.1f} GiB")
 
     def build_model() -> Any:
         set_seed(args.seed)
-        dtype = torch.bfloat16 if args.bf16_weights else torch.float32
+        dtype = torch.bfloat16 if resolved.bf16_weights else torch.float32
         if job.model:
             return load_base(model_name(job.model), config, dtype)
         return GPT2BForCausalLM._from_config(config, dtype=dtype)
 
     model = build_model()
     trainer = GPT2BTrainer(
-        origin={"the base model": weights_fingerprint(model) if job.model else None},
+        origin={"the base model": sampled_weights_fingerprint(model) if job.model else None},
         model=add_lora(model, job.lora_rank) if job.lora else model,
         args=args,
         train_dataset=data.train,
@@ -110,12 +119,14 @@ def _train(job: Job, args: GPT2BTrainingArguments, given: Collection[str]) -> di
         from ..diagnostics import DiagnosticsCallback  # which imports this package
 
         trainer.add_callback(DiagnosticsCallback(trainer, job.diagnose_every))
-    if checkpoint := trainer.find_checkpoint()[0]:
-        is_finished = checkpoint.name == f"checkpoint-{steps}"
-        say(f"This run is finished: exporting {checkpoint} again" if is_finished else f"Resuming from {checkpoint}")
+    # A preset's initial weights follow from the seed, though another machine may generate others from it.
+    resumes = True if existing and job.preset and args.resume_from_checkpoint is None else None
     with trimming_heap(needed if args.device.type == "cpu" else math.inf):
-        trainer.train()
-    return export(trainer, job, data, build_model)
+        trainer.train(resumes, start_over=start_over)
+    results = export(trainer, job, data, build_model)
+    if args.process_index == 0:  # of a run that saved no checkpoint, the export is what takes their place
+        checkpoints.remove_checkpoints(trainer.replaced_checkpoints)
+    return results | {"steps_trained_now": trainer.steps_trained}
 
 
 def _check_folder(job: Job, args: GPT2BTrainingArguments) -> None:
@@ -159,8 +170,10 @@ def _config_and_tokenizer(job: Job, sources: list[Source]) -> tuple[GPT2BConfig,
     return config, tokenizer
 
 
-def _size_the_run(job: Job, args: GPT2BTrainingArguments, given: Collection[str], data: PreparedData) -> int:
-    """Settle the batch, the length of the run and the evaluation, and return the number of steps."""
+def _size_the_run(
+    job: Job, args: GPT2BTrainingArguments, given: Collection[str], data: PreparedData, existing: list[Path]
+) -> tuple[int, int]:
+    """Settle the batch, the length of the run and the evaluation. Returns the steps, and the windows in each."""
     length, processes = data.train.max_length, args.data_parallel_size
     if "per_device_train_batch_size" not in given:
         usual = default_batch_size(length, args.device.type, args.low_memory)
@@ -174,27 +187,30 @@ def _size_the_run(job: Job, args: GPT2BTrainingArguments, given: Collection[str]
             f"One step would take {args.global_batch_size:,} windows, and the most is {LARGEST_BATCH:,}. Lower the "
             "batch. The length of the whole run is --train-tokens."
         )
-    if existing := checkpoints.list_checkpoints(args.output_dir):  # on other processes, the batch stays as it was
-        checkpoints.keep_global_batch(existing[-1], args)
+    batch_size = resumed_batch_size(existing[-1], args) if existing else args.global_batch_size
     if job.train_tokens:
         if "max_steps" in given or "num_train_epochs" in given:
             raise ValueError("--train-tokens sets the length of the run. Drop --max-steps and --num-train-epochs.")
-        args.max_steps = math.ceil(token_count(job.train_tokens) / length / args.global_batch_size)
+        args.max_steps = math.ceil(token_count(job.train_tokens) / length / batch_size)
     steps = args.max_steps
     if steps < 0:
-        steps = math.ceil(args.num_train_epochs * math.ceil(len(data.train) / args.global_batch_size))
+        steps = math.ceil(args.num_train_epochs * steps_in_epoch(len(data.train), batch_size, args))
 
     if job.lora:  # an adapter's files in the repository would be loaded in place of the merged model
+        if args.push_to_hub and "hub_strategy" in given and args.hub_strategy != HubStrategy.END:
+            raise ValueError("With --lora, only the merged model is pushed, at the end. Drop --hub-strategy.")
         args.hub_strategy = HubStrategy.END
     if "per_device_eval_batch_size" not in given:
-        args.per_device_eval_batch_size = default_batch_size(length, args.device.type, args.low_memory)
+        # Evaluation holds all of a batch's logits, where training holds a chunk of them.
+        usual = default_batch_size(length, args.device.type, args.low_memory)
+        args.per_device_eval_batch_size = min(usual, max(LOSS_ROWS.get(args.device.type, length) // length, 1))
     if "logging_steps" not in given:
         args.logging_steps = min(max(steps // 50, 1), 10)
     if data.held_out is not None:
         if not job.eval_data:
-            data.held_out = data.held_out.thinned(max(round(EVALUATION_SHARE * steps * args.global_batch_size), 4))
+            data.held_out = data.held_out.thinned(max(round(EVALUATION_SHARE * steps * batch_size), 4))
         if "eval_strategy" not in given:
             args.eval_strategy = IntervalStrategy.STEPS
             args.eval_steps = args.eval_steps or (args.save_steps if steps > args.save_steps >= 1 else steps)
             args.eval_on_start = args.eval_on_start or "eval_on_start" not in given
-    return steps
+    return steps, batch_size

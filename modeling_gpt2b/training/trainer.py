@@ -6,34 +6,49 @@ checkpoint needs no generator states, and resumes on any layout.
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.state import is_initialized
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, set_seed
+from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..data import PackedDataset, WindowCollator
 from ..saving import prepare_trainer_push
 from . import checkpoints
-from .arguments import ADAPTER_RATE, FINE_TUNING_RATE, GPT2BTrainingArguments
-from .batches import fingerprint, training_loader
+from .arguments import GPT2BTrainingArguments
+from .batches import EpochBatches, epoch_loader, seed_step
 from .compression import compressed_activations
 from .ema import WeightAverage
 from .evaluation import held_out_loss, perplexity
-from .monitor import StepMonitor
+from .interruptions import Interrupted, Interruption
+from .live_arguments import OPTIMIZER_FIELDS, LiveArguments
+from .monitor import StepMonitor, unsupported_trainer
 from .optimizers import CompactAdamW, MuonWithAdamW, decayed_names, local, parameter_groups
 from .parallel import Parallelism
-from .weights import has_adapter, is_pretrained, load_weights, set_dtypes, without_adapter
+from .progress import replace_stock_progress, say, without_library_bars
+from .resuming import RunIdentity
+from .weights import has_adapter, load_weights, set_dtypes, without_adapter
+
+# What `Trainer` offers no public hook for. If it renamed one of these, our version would silently never run.
+PRIVATE_HOOKS = """
+    _wrap_model _clip_grad_norm _get_grad_norm _save_checkpoint _load_from_checkpoint _load_best_model
+    _load_optimizer_and_scheduler _load_rng_state
+"""
 
 
 class GPT2BTrainer(Trainer):
-    """Takes `Trainer`'s arguments. `origin` holds any further facts that a checkpoint must match to be resumed."""
+    """Takes `Trainer`'s arguments. `origin` holds any further facts that a checkpoint must match to be resumed.
+
+    `trainer.args` is a copy of `args` with the defaults filled in. Later changes to either one are followed.
+    """
 
     args: GPT2BTrainingArguments
     model: Any
@@ -52,28 +67,52 @@ class GPT2BTrainer(Trainer):
         args = args or GPT2BTrainingArguments()
         if not isinstance(args, GPT2BTrainingArguments):
             raise TypeError(f"GPT2BTrainer takes GPT2BTrainingArguments, not {type(args).__name__}.")
-        if args.rate_is_default and (has_adapter(model) or is_pretrained(model)):
-            args.learning_rate = ADAPTER_RATE if has_adapter(model) else FINE_TUNING_RATE
-        args.choose_precision(model.config.hidden_size)
-        set_dtypes(model, args.bf16_weights)
+        if missing := [name for name in PRIVATE_HOOKS.split() if not hasattr(Trainer, name)]:
+            raise unsupported_trainer(missing[0])
+        self.live_arguments = LiveArguments(args, model)
+        args = self.live_arguments.resolved
+        set_dtypes(model, bool(args.bf16_weights))
         if args.fp8:
             from ..gpu_fp8 import enable_fp8
 
             enable_fp8(model.to(args.device))
         windows = options.get("train_dataset", options.get("eval_dataset"))
-        if not rest and isinstance(windows, PackedDataset):
+        if not rest and options.get("data_collator") is None and isinstance(windows, PackedDataset):
             # Compiled blocks and a pipeline's buffers want every batch to have one shape.
             length = windows.max_length if args.pp_size > 1 or args.device.type == "cuda" else None
-            options.setdefault("data_collator", WindowCollator(length, bool(getattr(model.config, "num_experts", 0))))
-        self.origin = origin or {}
+            options["data_collator"] = WindowCollator(length, bool(getattr(model.config, "num_experts", 0)))
+        self.identity = RunIdentity(self, origin or {})
+        if args.is_sharded:  # afterwards, no process has the whole of the weights
+            self.identity.note_starting_weights(model, args)
         self.parallel = Parallelism(model, args)
-        self.monitor = StepMonitor(self.parallel)
+        self.interruption = Interruption(args.world_size)
+        self.monitor = StepMonitor(self.parallel, self.interruption)
+        self.steps_trained = 0  # by the latest call of `train`
+        self.replaced_checkpoints: list[Path] = []  # another run's, which go once this one has saved
+        self._own_optimizer: Any = None
+        self._own_scheduler: Any = None
         super().__init__(model, args, *rest, **options)
         self.add_callback(self.monitor)
+        self.add_callback(self.interruption)
+        replace_stock_progress(self)
+        self.live_arguments.note_values()  # `Trainer` adjusts a few of them
 
-    @functools.cached_property
+    @property
     def trained_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def _follow_arguments(self, for_new_run: bool = False) -> None:
+        """Take up whatever has been assigned to the arguments since they were last read."""
+        if self.is_in_train:
+            return
+        changed = self.live_arguments.refresh(not (self.args.is_sharded or self.state.global_step), for_new_run)
+        if "bf16_weights" in changed:
+            set_dtypes(self.model, bool(self.args.bf16_weights))
+        if changed & {"bf16", "fp16"} or not is_initialized():
+            self.create_accelerator_and_postprocess()
+        if changed & set(OPTIMIZER_FIELDS.split()) and not self._custom_optimizer():
+            self.optimizer = None
+        self._train_batch_size = self.args.train_batch_size
 
     # The recipe
 
@@ -82,48 +121,83 @@ class GPT2BTrainer(Trainer):
 
     def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
         args = self.args
-        is_adamw = args.optim in ("adamw_torch", "adamw_torch_fused") and self.optimizer_cls_and_kwargs is None
-        if self.optimizer is not None or not is_adamw:
-            return super().create_optimizer(model)
+        is_adamw = args.optim in ("adamw_torch", "adamw_torch_fused", "muon") and self.optimizer_cls_and_kwargs is None
+        if self.optimizer is not None:
+            return self.optimizer
         groups, rate = parameter_groups(self.model, args.weight_decay, args.muon), args.learning_rate or 0.0
         adam: dict[str, Any] = {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-        if args.optimizer_bits == 8 or args.bf16_weights:
-            self.optimizer = CompactAdamW(groups, rate, bits=args.optimizer_bits, **adam)
+        if not is_adamw:
+            super().create_optimizer(model)
+        elif args.optimizer_bits == 8 or args.bf16_weights:
+            self.optimizer = CompactAdamW(groups, rate, bits=args.optimizer_bits or 32, **adam)
         else:
             kind = MuonWithAdamW if args.muon else torch.optim.AdamW
-            self.optimizer = kind(groups, rate, fused=args.optim == "adamw_torch_fused", **adam)
+            self.optimizer = kind(groups, rate, fused=args.optim != "adamw_torch", **adam)
+        self._own_optimizer = self.optimizer
         return self.optimizer
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        is_ours = self.lr_scheduler is None and self.args.lr_scheduler_type == "cosine_with_min_lr"
+        if self.lr_scheduler is not None:
+            return self.lr_scheduler
         scheduler: Any = super().create_scheduler(num_training_steps, optimizer)
-        if is_ours:  # Transformers' cosine rises again after the last step
+        self._own_scheduler = scheduler
+        if self.args.lr_scheduler_type == "cosine_with_min_lr":  # Transformers' cosine rises again after the last step
             cosine = scheduler.lr_lambdas[0]
             scheduler.lr_lambdas = [lambda step: cosine(min(step, num_training_steps))] * len(scheduler.lr_lambdas)
         return scheduler
 
+    def _custom_optimizer(self) -> Any:
+        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # inside accelerate's wrapper
+        return None if optimizer is self._own_optimizer else optimizer
+
+    def custom_parts(self) -> dict[str, Any]:
+        """What the caller gave in place of the recipe. A resumed run must have the same."""
+        parts: dict[str, Any] = {
+            "optimizer": self.optimizer_cls_and_kwargs,
+            "schedule": None,
+            "loss": self.compute_loss_func,
+        }
+        if optimizer := self._custom_optimizer():
+            # A schedule moves `lr`, and keeps where it began as `initial_lr`.
+            groups = [
+                {name: group.get("initial_lr" if name == "lr" else name, group[name]) for name in optimizer.defaults}
+                for group in optimizer.param_groups
+            ]
+            parts["optimizer"] = type(optimizer).__name__, groups
+        if self.lr_scheduler is not None and self.lr_scheduler is not self._own_scheduler:
+            parts["schedule"] = type(self.lr_scheduler).__name__, getattr(self.lr_scheduler, "lr_lambdas", None)
+        return {f"the custom {name}": part for name, part in parts.items()}
+
     # One step
 
     def get_train_dataloader(self) -> DataLoader:
-        return training_loader(self)
+        if isinstance(self.train_dataset, torch.utils.data.IterableDataset):
+            return (self.identity.stream or self.identity.open_stream()).loader()
+        batches = EpochBatches(self.train_dataset, self.args, self.parallel.data_rank, lambda: self.state.global_step)
+        return epoch_loader(batches, self.training_collator(), self.args)
+
+    def training_collator(self) -> Any:
+        return self._get_collator_with_removed_columns(self.data_collator, description="Training")
+
+    def set_initial_training_values(self, args: Any, dataloader: DataLoader) -> Any:
+        epochs, *others = super().set_initial_training_values(args, dataloader)
+        return 0 if self.identity.is_finished else epochs, *others  # or Trainer would take one more step
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return args.global_batch_size
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        if self.state.global_step >= self.state.max_steps:  # resuming a finished run, Trainer would take another step
-            return [], None
+        self.interruption.stop_if_asked()
         self.monitor.begin_step()
         self._batches_in_step = 0
-        self._seed(-1)
+        seed_step(self.args.seed, self.state.global_step, -1)
         return super().get_batch_samples(epoch_iterator, num_batches, device)
-
-    def _seed(self, batch_number: int) -> None:
-        set_seed(hash((self.args.seed, self.state.global_step, batch_number)) % 2**32)
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         args, stage = self.args, self.parallel.stage
-        self._seed(self._batches_in_step * args.data_parallel_size + self.parallel.data_rank)
+        self.interruption.stop_if_asked()
+        number = self._batches_in_step * args.data_parallel_size + self.parallel.data_rank
+        seed_step(args.seed, self.state.global_step, number)
         self._batches_in_step += 1
         mask, ids = inputs.get("attention_mask"), inputs.get("input_ids")
         tokens = int(mask.sum()) if mask is not None and mask.ndim == 2 else 0 if ids is None else ids.numel()
@@ -164,6 +238,8 @@ class GPT2BTrainer(Trainer):
         return self.model.num_parameters(exclude_embeddings=True)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "train_loss" in logs and self.identity.is_finished:  # the mean of no steps
+            return
         if "loss" in logs:
             logs |= {"perplexity": perplexity(logs["loss"]), **self.monitor.measurements(self.args)}
         super().log(logs, start_time)
@@ -181,6 +257,10 @@ class GPT2BTrainer(Trainer):
         with self.averaged_weights():
             self.save_model(os.fspath(output_dir), _internal_call=True)
 
+    def evaluate(self, *args: Any, **options: Any) -> dict[str, float]:
+        self._follow_arguments()
+        return super().evaluate(*args, **options)
+
     def evaluation_loop(
         self, dataloader: Any, description: str, prediction_loss_only: bool | None = None, **options: Any
     ) -> EvalLoopOutput:
@@ -196,6 +276,7 @@ class GPT2BTrainer(Trainer):
                 self.parallel.reshard()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        self._follow_arguments()
         if not self.args.is_sharded:
             super().save_model(output_dir, _internal_call)
             return
@@ -207,39 +288,58 @@ class GPT2BTrainer(Trainer):
 
     # Checkpoints
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *rest: Any, **options: Any) -> TrainOutput:
-        """Resumes from the newest checkpoint in `output_dir` by itself, and refuses one from another run."""
-        args = self.args
-        checkpoint, manifest = self.find_checkpoint(resume_from_checkpoint)
-        self.monitor.ema = WeightAverage(self.trained_weights, args.ema_decay) if args.ema else None
-        if checkpoint:
-            checkpoints.check_contents(checkpoint, manifest)
-            args.eval_on_start = False
-            if self.monitor.ema:
-                self.monitor.ema.updates = manifest["ema_updates"]
-        return super().train(str(checkpoint) if checkpoint else None, *rest, **options)
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *rest: Any, start_over: bool = False, **options: Any
+    ) -> TrainOutput:
+        """Resumes from the newest checkpoint in `output_dir` by itself, and refuses one from another run.
 
-    def find_checkpoint(self, wanted: str | bool | None = None) -> tuple[Path | None, dict[str, Any]]:
-        """The checkpoint to resume from, if there is one, and its manifest."""
+        With `start_over`, the folder's checkpoints are not resumed, and go once this run has saved its first.
+        """
+        self._follow_arguments(for_new_run=True)
         args = self.args
-        wanted = args.resume_from_checkpoint if wanted is None else wanted
         existing = checkpoints.list_checkpoints(args.output_dir)
-        if wanted is False and existing:
-            raise checkpoints.OtherRunError(f"{args.output_dir} holds checkpoints. Delete them to start again.")
-        if wanted is True and not existing:
-            raise FileNotFoundError(f"{args.output_dir} holds no checkpoint to resume from.")
-        checkpoint = Path(wanted) if isinstance(wanted, str | os.PathLike) else existing[-1] if existing else None
-        self._seed(-2)
-        self._facts = {"data": fingerprint(self.train_dataset), **self.origin}
-        self._facts |= checkpoints.deciding_settings(args, self.model)
-        if checkpoint is None:
-            return None, {}
-        if existing:  # they are about to be rotated out, so they too must be this run's
-            checkpoints.check_same_run(existing[0], self._facts)
-        manifest = checkpoints.check_same_run(checkpoint, self._facts)
-        checkpoints.check_resumable(checkpoint, manifest)
-        checkpoints.keep_global_batch(checkpoint, args)
-        return checkpoint, manifest
+        with without_library_bars():
+            checkpoint = self.identity.find_checkpoint(resume_from_checkpoint, [] if start_over else existing)
+            self.replaced_checkpoints = existing if start_over else []
+            self.monitor.ema = WeightAverage(self.trained_weights, args.ema_decay) if args.ema else None
+            if checkpoint and self.monitor.ema:
+                self.monitor.ema.updates = checkpoints.read_manifest(checkpoint)["ema_updates"]
+            if self.identity.is_finished:
+                say(args, f"This run is finished, so it trained nothing. Its weights come from {checkpoint}.")
+            elif checkpoint:
+                say(args, f"Resuming from {checkpoint}")
+            self._newest_checkpoint, self._saved_step = checkpoint, self.identity.first_step
+            evaluates_first = args.eval_on_start
+            vars(args).update(
+                eval_on_start=evaluates_first and not checkpoint
+            )  # an assignment would count as the user's
+            try:
+                with self.interruption.watching(args.save_strategy != "no"):
+                    output = self._train_until_stopped(str(checkpoint) if checkpoint else None, *rest, **options)
+            finally:
+                vars(args).update(eval_on_start=evaluates_first)
+                self.is_in_train = False
+                self.identity.note_end_of_training()
+        self.steps_trained = self.state.global_step - self.identity.first_step
+        return output if self.steps_trained else output._replace(training_loss=math.nan)
+
+    def _train_until_stopped(self, *args: Any, **options: Any) -> TrainOutput:
+        try:
+            output = super().train(*args, **options)
+            if not self.parallel.total(self.interruption.is_signalled)[0]:
+                return output
+        except Interrupted:
+            self.model.zero_grad()
+            self.parallel.reshard()
+            if self.state.global_step > self._saved_step:
+                self._save_checkpoint(self.model, None)
+            self.callback_handler.on_train_end(self.args, self.state, self.control)
+            if neftune := getattr(self, "neftune_hook_handle", None):
+                neftune.remove()
+        saved = f"The run resumes from {self._newest_checkpoint}." if self._newest_checkpoint else "Nothing was saved."
+        say(self.args, f"Stopped after step {self.state.global_step:,}. {saved}")
+        self.parallel.wait()  # a launcher kills the others as soon as one process exits
+        self.interruption.exit()
 
     def weights_are_finite(self) -> bool:
         parts = (local(weight.detach()) for weight in self.trained_weights.values())
@@ -258,14 +358,8 @@ class GPT2BTrainer(Trainer):
         for callback in (*self.callback_handler.callbacks, self.control):
             if isinstance(callback, ExportableState):
                 state.stateful_callbacks[type(callback).__name__] = callback.state()
-        facts = {
-            "run": self._facts,
-            "global_batch_size": args.global_batch_size,
-            "requested_batch_size": args.requested_batch_size or args.global_batch_size,
-            "processes": args.data_parallel_size,
-            "ema_updates": ema.updates if ema else 0,
-        }
-        with checkpoints.new_checkpoint(folder, facts, self.parallel) as staging:
+        facts = self.identity.manifest(state.global_step) | {"ema_updates": ema.updates if ema else 0}
+        with checkpoints.new_checkpoint(folder, facts, self.parallel, self.replaced_checkpoints) as staging:
             self.save_model(str(staging), _internal_call=True)
             if not args.save_only_model:
                 checkpoints.save_state(staging, self.trained_weights, self.optimizer, ema, self.parallel)
@@ -274,6 +368,7 @@ class GPT2BTrainer(Trainer):
                 if not args.save_only_model:
                     checkpoints.save_schedule(staging, self.optimizer, self.lr_scheduler)
                     self._save_scaler(str(staging))
+        self._newest_checkpoint, self._saved_step, self.replaced_checkpoints = folder, state.global_step, []
         if self.is_world_process_zero():
             if args.push_to_hub:
                 if not has_adapter(self.model):

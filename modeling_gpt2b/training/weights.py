@@ -1,7 +1,6 @@
 """Getting a model's weights ready for training, and back from a checkpoint."""
 
-import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from transformers.utils import cached_file
 
 from ..configuration_gpt2b import GPT2BConfig
 from ..modeling_gpt2b import GPT2BForCausalLM
+from .optimizers import local
 
 
 def without_adapter(model: Any) -> Any:
@@ -33,6 +33,8 @@ def is_pretrained(model: Any) -> bool:
 def set_dtypes(model: Any, bf16_weights: bool) -> None:
     """A plain update of half-precision weights rounds most of itself away, so what is trained is fp32 by default."""
     adapted = has_adapter(model)
+    if bf16_weights and not adapted:  # a cast names the dtype, or `train()` would widen the weights again
+        model.to(torch.bfloat16)
     for weight in model.parameters():
         if type(weight) is not torch.nn.Parameter or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             continue
@@ -64,15 +66,22 @@ def add_lora(model: Any, rank: int) -> Any:
     return get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, task_type="CAUSAL_LM"))
 
 
-def weights_fingerprint(model: Any) -> str:
-    """From a few values of each weight, which is enough to tell two training results apart."""
-    middles = [weight.detach().flatten()[weight.numel() // 2 :][:64].float() for weight in model.parameters()]
-    return hashlib.sha256(torch.cat(middles).cpu().numpy().tobytes()).hexdigest()
-
-
 @torch.no_grad()
 def load_weights(model: Any, folder: Path, scatter: Callable[[Tensor, Tensor], Tensor]) -> None:
     """Copy a checkpoint's weights into `model`. `Trainer`'s own loading passes over any that are missing."""
+    for weight, stored in _beside_stored(model, folder):
+        weight.copy_(scatter(stored, weight))
+
+
+@torch.no_grad()
+def holds_weights(model: Any, folder: Path, scatter: Callable[[Tensor, Tensor], Tensor]) -> bool:
+    """Whether loading the checkpoint would leave this process's part of `model` as it is."""
+    pairs = _beside_stored(model, folder)
+    return all(torch.equal(local(weight), local(scatter(stored, weight)).to(weight.dtype)) for weight, stored in pairs)
+
+
+def _beside_stored(model: Any, folder: Path) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each weight that a checkpoint holds, with its stored value."""
     if has_adapter(model):
         from peft import get_peft_model_state_dict
 
@@ -86,4 +95,4 @@ def load_weights(model: Any, folder: Path, scatter: Callable[[Tensor, Tensor], T
         weights = dict(model.named_parameters())
         stored = type(model).from_pretrained(folder, dtype=model.dtype).state_dict()
     for name, weight in weights.items():
-        weight.copy_(scatter(stored.pop(name), weight))
+        yield weight, stored.pop(name)

@@ -2,9 +2,11 @@ import json
 from pathlib import Path
 
 import pytest
+from helpers import random_ids, tiny_model
 
 from gpt2b_cli import main
 from modeling_gpt2b.data import Source, train_tokenizer
+from modeling_gpt2b.training import GPT2BTrainer, GPT2BTrainingArguments
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +46,16 @@ def gpt2b(capsys):
         return messages if fails else json.loads(output)
 
     return run
+
+
+@pytest.fixture
+def build(tmp_path):
+    """A trainer for four steps in `tmp_path`, which saves every second one."""
+
+    def trainer(model=None, rows=None, folder=tmp_path, options=None, **arguments):
+        usual = {"max_steps": 4, "per_device_train_batch_size": 2, "save_steps": 2, "disable_tqdm": True}
+        args = GPT2BTrainingArguments(str(folder), **usual | arguments)
+        rows = [{"input_ids": row, "labels": row} for row in random_ids(8, 6)] if rows is None else rows
+        return GPT2BTrainer(model or tiny_model(num_hidden_layers=1), args, train_dataset=rows, **options or {})
+
+    return trainer
