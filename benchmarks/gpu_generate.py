@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from gpu_common import DEVICE, Figures, Subject, now, relative_error
+from gpu_common import DEVICE, Figures, Subject, now, relative_error, seconds
+from transformers import ContinuousBatchingConfig, GenerationConfig
 
 PROMPT = 32
 
@@ -52,3 +53,14 @@ def other_requests(subject: Subject) -> Figures:
 def quantized(subject: Subject) -> Figures:
     models = {format: subject.ours(torch.bfloat16, format) for format in ("int8", "int4", "fp8")}
     return {f"batch {rows}": time_generate(subject, models, rows) for rows in (1, 32)}
+
+
+def continuous_batching(subject: Subject) -> Figures:
+    """`generate_batch`, which runs Transformers' engine, on prompts of mixed lengths."""
+    model, count, new = subject.ours(torch.bfloat16), 4 if subject.dry else 32, new_tokens(subject) // 2
+    prompts = [row[: 8 + 7 * index].tolist() for index, row in enumerate(subject.random_ids(count, 256))]
+    settings = GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1)
+    engine, results = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=1024), {}
+    taken = seconds(lambda: results.update(model.generate_batch(prompts, settings, engine, progress_bar=False)))
+    assert [len(result.generated_tokens) for result in results.values()] == [new] * count
+    return {"tokens/s": round(count * new / taken)}

@@ -17,14 +17,13 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+import from_clone
 import gpu_attention
 import gpu_generate
 import gpu_train
 import torch
 import transformers
 from gpu_common import DEVICE, SHAPES, Figures, Subject, relative_error, seconds
-
-ROOT = Path(__file__).parents[1]
 
 
 def check(subject: Subject) -> Figures:
@@ -64,7 +63,7 @@ def limits(subject: Subject) -> Figures:
 
 def tests(subject: Subject) -> Figures:
     command = ["make", "-s", "test-gpu", f"PYTHON={sys.executable}", *["ARGS=--collect-only"] * subject.dry]
-    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    run = subprocess.run(command, cwd=from_clone.ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-1000:]
     return {"result": run.stdout.strip().splitlines()[-1]}
 
@@ -83,6 +82,7 @@ STEPS: dict[str, Callable[[Subject], Figures]] = {
     "command": gpu_train.command,
     "lora": gpu_train.lora,
     "qlora": gpu_train.qlora,
+    "generate-batch": gpu_generate.continuous_batching,
     "generate-other": gpu_generate.other_requests,
     "generate-quantized": gpu_generate.quantized,
     "train-larger-batch": gpu_train.larger_batch,

@@ -27,7 +27,8 @@ def test_arm_features_are_those_that_the_system_reports():
 )
 def test_each_format_has_a_right_matmul(format, rows):
     def project(*arguments):
-        assert (outputs := cpu_linear.project(*arguments)) is not None
+        outputs = cpu_linear.project(*arguments)
+        assert outputs is not None
         return outputs
 
     kernel_checks.inference_matmul.check(CPU, project, torch.bfloat16, format, rows)
