@@ -11,6 +11,7 @@ import typer
 
 from gpt2b_cli import chat, convert, diagnose, evaluate, generate, inspect, push, serve, train
 from gpt2b_cli.flags import FREE_FLAGS
+from gpt2b_cli.unusable_gpu import report_unusable_gpu
 
 app = typer.Typer(
     help="Convert, train, run and publish GPT-2B models. MODEL is a folder or a Hub name.",
@@ -47,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     _quieten_libraries()
     try:
+        report_unusable_gpu(arguments)
         return app(list(arguments) or ["--help"], prog_name="gpt2b", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
         return 130

@@ -26,7 +26,7 @@ except ImportError:
     cpu_cross_entropy = cpu_product = None  # type: ignore[assignment]
 
 IGNORED = -100
-_CHUNK_ROWS = {"cpu": 512, "cuda": 4096}
+CHUNK_ROWS = {"cpu": 512, "cuda": 4096}
 _CACHED_LOGITS = 2**19
 # The gradient is formed before any loss scale is known. This power of two keeps it clear of float16's underflow.
 _HEADROOM = 1024.0
@@ -78,16 +78,19 @@ def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([score(logits.index_select(0, rows), targets[rows]) for rows in pieces]).sum()
 
 
+def has_chunked_loss(device: torch.device, dtype: torch.dtype) -> bool:
+    fits = device.type in CHUNK_ROWS and dtype != (torch.float16 if device.type == "cpu" else torch.float64)
+    return fits and chunked_loss.passes(device, _HeadAndLoss, dtype)
+
+
 def fused_head_and_loss(head: nn.Module, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor] | None:
     """The summed loss and lazy logits, or None where the head has to be called."""
-    if not (hidden.is_cpu or hidden.is_cuda) or not is_ordinary(hidden) or not torch.is_grad_enabled():
+    if not is_ordinary(hidden) or not torch.is_grad_enabled():
         return None
     projection, dtype = as_projection(head), compute_dtype(hidden)
     if projection is None or projection.format != "dense" or projection.bias is not None:
         return None
-    if dtype == (torch.float16 if hidden.is_cpu else torch.float64):
-        return None
-    if not chunked_loss.passes(hidden.device, _HeadAndLoss, dtype):
+    if not has_chunked_loss(hidden.device, dtype):
         return None
     weight = projection.weight
     # Products run at full speed only on aligned sizes, which GPT-2's 50,257 is not.
@@ -143,7 +146,7 @@ class _HeadAndLoss(torch.autograd.Function):
         wide = torch.promote_types(padded.dtype, torch.float32)
         loss = hidden.new_zeros((), dtype=wide)
         grad_hidden = _empty(hidden, hidden.shape, wide)
-        step = _CHUNK_ROWS[hidden.device.type]
+        step = CHUNK_ROWS[hidden.device.type]
         # One chunk is smaller than the weight's gradient. So it is kept, and that is formed once, already scaled.
         ctx.defers = ctx.needs_input_grad[1] and hidden.is_cpu and len(hidden) <= step
         grad_weight = _empty(padded, padded.shape, wide) if ctx.needs_input_grad[1] and not ctx.defers else None

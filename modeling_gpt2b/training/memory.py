@@ -12,9 +12,13 @@ import psutil
 import torch
 
 from ..configuration_gpt2b import GPT2BConfig
+from ..gpu_attention import FEWEST_FLEX_QUERIES
+from ..gpu_support import has_triton
+from ..loss import CHUNK_ROWS, has_chunked_loss
 from ..modeling_gpt2b import GPT2BForCausalLM
 from ..quantization import FORMATS, _replacement
 from ..quantization_formats import empty_weight
+from ..tiled_attention import FEWEST_GPU_SCORES
 from .arguments import LOW_MEMORY, cpu_has_bf16
 
 GIB = 2**30
@@ -22,7 +26,6 @@ GIB = 2**30
 RUNTIME = {"cpu": 0.7 * GIB, "cuda": 0.6 * GIB}
 # PEFT's layers free many temporaries between the tensors that they save, which leaves holes in the heap.
 LORA_HEAP_HOLES = 0.5  # as a share of what all blocks save
-LOSS_ROWS = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -190,14 +193,21 @@ def _saved_on_gpu(config: GPT2BConfig, setting: Setting) -> float:
     """Bytes that one block saves for the backward pass, for each token."""
     width, queries, keys, inner = _widths(config)
     narrow = setting.matmul_bytes
-    split = narrow * (2 * queries + 2 * keys + (2 + 2 * config.gated_mlp) * inner) / setting.tp_size
+    has_flash = setting.device == "cuda" and narrow == 2 and config.position_scheme.bias is None
+    keys = keys if has_flash else queries  # other kernels get grouped keys repeated
+    split = narrow * (2 * queries + 2 * keys + (2 + 2 * config.gated_mlp) * inner)
+    split += inner * (config.activation_dropout > 0)  # a mask takes a byte for each value
+    has_flex = setting.device == "cuda" and not config.attention_dropout and setting.max_length >= FEWEST_FLEX_QUERIES
+    if config.position_scheme.bias and not has_flex and setting.max_length**2 < FEWEST_GPU_SCORES:
+        split += narrow * config.num_attention_heads * setting.max_length  # the bias, as a dense mask
+    whole = 2 * (setting.weight_bytes + narrow + (config.residual_dropout > 0)) * width
     adapter_inputs = narrow * (4 * width + queries + inner) if setting.lora_rank else 0
-    return 2 * (setting.weight_bytes + narrow) * width + split + adapter_inputs
+    return whole + split / setting.tp_size + adapter_inputs
 
 
 def _loss_on_cpu(config: GPT2BConfig, setting: Setting, tokens: int) -> float:
     """The head's padded copy, its second gradient, and one chunk of logits."""
-    head, logits = config.vocab_size * config.hidden_size, config.vocab_size * min(tokens, LOSS_ROWS["cpu"])
+    head, logits = config.vocab_size * config.hidden_size, config.vocab_size * min(tokens, CHUNK_ROWS["cpu"])
     widened = 4 if setting.matmul_bytes == 2 and not cpu_has_bf16() else 0  # bf16 matmuls then run in float32
     return (setting.matmul_bytes + widened) * (head + logits) + (
         0 if setting.lora_rank else setting.weight_bytes * head
@@ -206,8 +216,18 @@ def _loss_on_cpu(config: GPT2BConfig, setting: Setting, tokens: int) -> float:
 
 def _loss_on_gpu(config: GPT2BConfig, setting: Setting, tokens: int) -> float:
     head, narrow = config.vocab_size * config.hidden_size, setting.matmul_bytes
-    logits = config.vocab_size * min(tokens, LOSS_ROWS.get(setting.device, tokens))
-    return logits * (narrow + 4) + head * (narrow + (0 if setting.lora_rank else 8))
+    # A GPU that is not here is taken to have the kernels. One that is here is asked.
+    chunks = in_place = setting.device == "cuda"
+    if chunks and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+        chunks, in_place = (
+            has_chunked_loss(device, torch.bfloat16 if narrow == 2 else torch.float32),
+            has_triton(device),
+        )
+    if not chunks:  # all logits, their float32 log-softmax, and two gradients of that size
+        return tokens * config.vocab_size * (narrow + 12) + head * narrow
+    logits = config.vocab_size * min(tokens, CHUNK_ROWS["cuda"])
+    return logits * (narrow + (0 if in_place else 4)) + head * (narrow + (0 if setting.lora_rank else 8))
 
 
 def check_fit(config: GPT2BConfig, setting: Setting, available: float) -> float:
