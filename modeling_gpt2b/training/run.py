@@ -21,6 +21,7 @@ from ..configuration_gpt2b import GPT2BConfig, check_settings
 from ..data import PreparedData, ReadOptions, Source, prepare_data, train_tokenizer
 from ..data.tokenizer import check_vocabulary, set_chat_template
 from ..folders import check_output_folder
+from ..loss import CHUNK_ROWS
 from ..modeling_gpt2b import GPT2BForCausalLM
 from ..pretrained import load_tokenizer, model_name
 from . import checkpoints
@@ -30,7 +31,7 @@ from .export import export
 from .fingerprints import sampled_weights_fingerprint
 from .heap import trimming_heap
 from .job import GPT2_TOKENIZER, Job, token_count
-from .memory import GIB, LOSS_ROWS, Setting, available_memory, check_fit, weight_shapes
+from .memory import GIB, Setting, available_memory, check_fit, weight_shapes
 from .planning import default_batch_size, stored_config, window_length
 from .progress import say, without_library_bars
 from .resuming import OtherRunError, resumed_batch_size
@@ -203,7 +204,7 @@ def _size_the_run(
     if "per_device_eval_batch_size" not in given:
         # Evaluation holds all of a batch's logits, where training holds a chunk of them.
         usual = default_batch_size(length, args.device.type, args.low_memory)
-        args.per_device_eval_batch_size = min(usual, max(LOSS_ROWS.get(args.device.type, length) // length, 1))
+        args.per_device_eval_batch_size = min(usual, max(CHUNK_ROWS.get(args.device.type, length) // length, 1))
     if "logging_steps" not in given:
         args.logging_steps = min(max(steps // 50, 1), 10)
     if data.held_out is not None:
