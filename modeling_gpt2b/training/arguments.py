@@ -121,7 +121,7 @@ class GPT2BTrainingArguments(TrainingArguments):
             kept |= dict.fromkeys(vars(self).keys() & CHECKPOINTING)
         self.optim = "adamw_torch_fused" if self.muon else self.optim
         super().__post_init__()
-        vars(self).update(kept)
+        self.__dict__.update(kept)
         hide_hub_token(self)
         if shard_over_all and self.fsdp_size == 1:
             self.fsdp_size = self.data_parallel_size
@@ -132,14 +132,14 @@ class GPT2BTrainingArguments(TrainingArguments):
     def __setattr__(self, name: str, value: Any) -> None:
         # Once built, Transformers would read only the newer of checkpointing's two names.
         if name in CHECKPOINTING and "mixed_precision" in vars(self):
-            vars(self).update(dict.fromkeys(vars(self).keys() & CHECKPOINTING, value))
+            self.__dict__.update(dict.fromkeys(vars(self).keys() & CHECKPOINTING, value))
         if "_assigned" in vars(self):
             vars(self)["_assigned"].add(name)
         super().__setattr__(name, value)
 
     def take_assignments(self) -> set[str]:
         """The names that were assigned since the last call, even to the value that they had."""
-        assigned, vars(self)["_assigned"] = vars(self).get("_assigned", set()), set()
+        assigned, self.__dict__["_assigned"] = vars(self).get("_assigned", set()), set()
         return assigned
 
     def field_values(self) -> dict[str, Any]:
@@ -161,13 +161,13 @@ class GPT2BTrainingArguments(TrainingArguments):
     def _with_implied(self) -> Self:
         """A copy in which `low_memory` and `eval_with_ema` have set what they imply, unless the user has."""
         args = copy.copy(self)
-        vars(args).pop("_assigned", None)
-        vars(args).update(self.field_values())
+        args.__dict__.pop("_assigned", None)
+        args.__dict__.update(self.field_values())
         unset = [name for name in LOW_MEMORY if vars(args).get(name) is None]
         if any(vars(args).get(name) is not None for name in CHECKPOINTING):
             unset = [name for name in unset if name not in CHECKPOINTING]
         implied = LOW_MEMORY if args.low_memory else FULL_MEMORY
-        vars(args).update({name: implied[name] for name in unset if name in vars(args)})
+        args.__dict__.update({name: implied[name] for name in unset if name in vars(args)})
         args.ema = args.ema or args.eval_with_ema
         return args
 

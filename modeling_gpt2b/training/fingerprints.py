@@ -41,10 +41,10 @@ def weights_fingerprints(model: Any) -> dict[str, str]:
     return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
-def _bytes(tensor: Tensor) -> np.ndarray:
+def _bytes(tensor: Tensor) -> memoryview:
     """Half precision is widened, so that a model is the same whichever dtype it was loaded in."""
     tensor = tensor.cpu().float() if tensor.is_floating_point() and tensor.element_size() == 2 else tensor.cpu()
-    return tensor.contiguous().view(torch.uint8).numpy()
+    return tensor.contiguous().view(torch.uint8).numpy().data
 
 
 def add_value(digest: Any, value: Any) -> None:

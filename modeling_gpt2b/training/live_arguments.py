@@ -49,12 +49,12 @@ class LiveArguments:
             return set()
         self._assigned = {name: value for name, value in self._assigned.items() if name not in on_given} | on_resolved
         wanted = copy.copy(self.given)
-        vars(wanted).update(self._assigned)
+        wanted.__dict__.update(self._assigned)
         fresh = wanted.resolved(self.width, self.default_rate)
         changed = {name for name, value in fresh.field_values().items() if value != self._seen_resolved[name]}
         if too_late := sorted(changed & set(f"{BUILT_IN} {'' if may_cast else PRECISION}".split())):
             raise ValueError(f"{too_late[0]} was changed too late to take effect. Set it, then build a new trainer.")
-        vars(self.resolved).update(vars(fresh))
+        self.resolved.__dict__.update(vars(fresh))
         self.names_precision, self._batch_is_overruled = wanted.names_precision, False
         self.note_values()
         return changed

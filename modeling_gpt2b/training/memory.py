@@ -96,11 +96,11 @@ def inference_memory(config: GPT2BConfig, length: int, batch_size: int = 1) -> d
         min(length, config.sliding_window) if kind == "sliding_attention" else length for kind in config.layer_types
     )
     cache = 2 * batch_size * held * config.num_key_value_heads * config.head_dim
-    quantized = {
+    quantized: dict[str, float] = {
         format: 2 * cache + sum(_quantized_bytes(name, shape, format) for name, shape in shapes.items())
         for format in FORMATS
     }
-    return {"float32": 4 * (total + cache), "bfloat16": 2 * (total + cache)} | quantized
+    return {"float32": 4 * (total + cache), "bfloat16": 2 * (total + cache), **quantized}
 
 
 def _quantized_bytes(name: str, shape: torch.Size, format: str) -> int:

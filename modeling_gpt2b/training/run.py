@@ -94,7 +94,7 @@ def _train(
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if args.device.type == "cpu" else 1
     available = math.inf if job.ignore_memory else available_memory(args.device) / sharing
     setting = Setting.of(
-        vars(resolved), length, job.lora_rank * job.lora, resolved.mixed_precision != "no", args.device.type
+        resolved.field_values(), length, job.lora_rank * job.lora, resolved.mixed_precision != "no", args.device.type
     )
     needed = check_fit(config, setting, available)
     say(args, f"{steps:,} steps of {batch_size:,} × {length:,} tokens, in about {needed / GIB:.1f} GiB")

@@ -119,7 +119,7 @@ class GPT2BTrainer(Trainer):
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         return decayed_names(model)
 
-    def create_optimizer(self, model: Any = None) -> torch.optim.Optimizer:
+    def create_optimizer(self, model: Any = None) -> Any:
         args = self.args
         is_adamw = args.optim in ("adamw_torch", "adamw_torch_fused", "muon") and self.optimizer_cls_and_kwargs is None
         if self.optimizer is not None:
@@ -310,14 +310,14 @@ class GPT2BTrainer(Trainer):
                 say(args, f"Resuming from {checkpoint}")
             self._newest_checkpoint, self._saved_step = checkpoint, self.identity.first_step
             evaluates_first = args.eval_on_start
-            vars(args).update(
+            args.__dict__.update(
                 eval_on_start=evaluates_first and not checkpoint
             )  # an assignment would count as the user's
             try:
                 with self.interruption.watching(args.save_strategy != "no"):
                     output = self._train_until_stopped(str(checkpoint) if checkpoint else None, *rest, **options)
             finally:
-                vars(args).update(eval_on_start=evaluates_first)
+                args.__dict__.update(eval_on_start=evaluates_first)
                 self.is_in_train = False
                 self.identity.note_end_of_training()
         self.steps_trained = self.state.global_step - self.identity.first_step
