@@ -21,7 +21,7 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ..folders import STAGING_PREFIX
+from ..folders import STAGING_PREFIX, remove_abandoned
 from ..stored_files import check_format
 from .ema import WeightAverage
 from .parallel import Parallelism
@@ -77,8 +77,7 @@ def new_checkpoint(
     try:
         with naming_write_errors(folder):
             if parallel.rank == 0:
-                for abandoned in folder.parent.glob(f"{STAGING_PREFIX}*"):
-                    shutil.rmtree(abandoned)
+                remove_abandoned(folder.parent)
                 (staging / "state").mkdir(parents=True)
             parallel.wait()
             yield staging

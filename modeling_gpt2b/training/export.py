@@ -11,7 +11,9 @@ import torch
 from transformers.training_args import OptimizerNames
 
 from ..data import PreparedData
-from ..folders import MODEL_FILES, output_folder
+from ..file_names import MODEL_FILES
+from ..folders import output_folder
+from ..model_card import write_adapter_card
 from ..uploading import upload_model
 from .checkpoints import naming_write_errors
 from .job import Job
@@ -47,6 +49,7 @@ def export(trainer: GPT2BTrainer, job: Job, data: PreparedData, build_model: Cal
                 trainer.save_model(str(target / "adapter" if job.lora else target), _internal_call=True)
         if args.should_save:
             for target, details in outputs.items() if job.lora else ():
+                write_adapter_card(target / "adapter", [{"event": "trained", "details": details}])
                 _merge_adapter(trainer, build_model, target, details)
             (staging / RESULTS).write_text(json.dumps(results | {"log": trainer.state.log_history}, indent=1))
             _draw_curve(trainer.state.log_history, staging / CURVE)

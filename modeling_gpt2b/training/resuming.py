@@ -1,5 +1,6 @@
 """Which checkpoint a run resumes from: only one with its own starting weights, data and settings."""
 
+import inspect
 import json
 import math
 import os
@@ -174,7 +175,7 @@ class RunIdentity:
         for adapter in getattr(model, "peft_config", {}).values():
             names = [name for name in vars(adapter) if not re.fullmatch(INCIDENTAL_ADAPTER_FIELDS, name)]
             facts |= {f"adapter {name}": getattr(adapter, name) for name in names}
-        return json.loads(json.dumps(facts | trainer.custom_parts(), default=describe))
+        return json.loads(json.dumps(facts | _custom_parts(trainer), default=describe))
 
     def _data_fingerprint(self) -> str:
         trainer, args = self.trainer, self.trainer.args
@@ -188,6 +189,25 @@ class RunIdentity:
             indices = batches.order(0)[: steps * args.global_batch_size] if steps < batches.steps else indices
         seed_step(args.seed, 0, -2)  # for rows or a collator that draw random numbers
         return data_fingerprint(dataset, indices, trainer.training_collator())
+
+
+def _custom_parts(trainer: "GPT2BTrainer") -> dict[str, Any]:
+    """What the caller gave in place of the recipe."""
+    parts = {"optimizer": trainer.optimizer_cls_and_kwargs, "schedule": None, "loss": trainer.compute_loss_func}
+    if optimizer := trainer.custom_optimizer:
+        # A schedule moves `lr`, and keeps where it began as `initial_lr`.
+        groups = [
+            {name: group.get("initial_lr" if name == "lr" else name, group[name]) for name in optimizer.defaults}
+            for group in optimizer.param_groups
+        ]
+        parts["optimizer"] = type(optimizer).__name__, groups
+    if scheduler := trainer.custom_scheduler:
+        names = inspect.signature(type(scheduler)).parameters.keys() - {"optimizer", "last_epoch"}
+        settings = {name: getattr(scheduler, name, None) for name in sorted(names)}
+        steps = [0, *(2**power for power in range(max(trainer.args.max_steps, 1).bit_length()))]
+        curves = [(curve, [f"{curve(step):.6g}" for step in steps]) for curve in getattr(scheduler, "lr_lambdas", ())]
+        parts["schedule"] = type(scheduler).__name__, settings, curves
+    return {f"the custom {name}": part for name, part in parts.items()}
 
 
 def resumed_batch_size(folder: Path, args: GPT2BTrainingArguments) -> int:

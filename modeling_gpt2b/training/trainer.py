@@ -21,6 +21,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..data import PackedDataset, WindowCollator
+from ..model_card import write_adapter_card
 from ..saving import prepare_trainer_push
 from . import checkpoints
 from .arguments import GPT2BTrainingArguments
@@ -110,7 +111,7 @@ class GPT2BTrainer(Trainer):
             set_dtypes(self.model, bool(self.args.bf16_weights))
         if changed & {"bf16", "fp16"} or not is_initialized():
             self.create_accelerator_and_postprocess()
-        if changed & set(OPTIMIZER_FIELDS.split()) and not self._custom_optimizer():
+        if changed & set(OPTIMIZER_FIELDS.split()) and not self.custom_optimizer:
             self.optimizer = None
         self._train_batch_size = self.args.train_batch_size
 
@@ -146,27 +147,15 @@ class GPT2BTrainer(Trainer):
             scheduler.lr_lambdas = [lambda step: cosine(min(step, num_training_steps))] * len(scheduler.lr_lambdas)
         return scheduler
 
-    def _custom_optimizer(self) -> Any:
+    @property
+    def custom_optimizer(self) -> Any:
+        """The one that the caller gave in place of the recipe's, if any."""
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # inside accelerate's wrapper
         return None if optimizer is self._own_optimizer else optimizer
 
-    def custom_parts(self) -> dict[str, Any]:
-        """What the caller gave in place of the recipe. A resumed run must have the same."""
-        parts: dict[str, Any] = {
-            "optimizer": self.optimizer_cls_and_kwargs,
-            "schedule": None,
-            "loss": self.compute_loss_func,
-        }
-        if optimizer := self._custom_optimizer():
-            # A schedule moves `lr`, and keeps where it began as `initial_lr`.
-            groups = [
-                {name: group.get("initial_lr" if name == "lr" else name, group[name]) for name in optimizer.defaults}
-                for group in optimizer.param_groups
-            ]
-            parts["optimizer"] = type(optimizer).__name__, groups
-        if self.lr_scheduler is not None and self.lr_scheduler is not self._own_scheduler:
-            parts["schedule"] = type(self.lr_scheduler).__name__, getattr(self.lr_scheduler, "lr_lambdas", None)
-        return {f"the custom {name}": part for name, part in parts.items()}
+    @property
+    def custom_scheduler(self) -> Any:
+        return None if self.lr_scheduler is self._own_scheduler else self.lr_scheduler
 
     # One step
 
@@ -278,13 +267,15 @@ class GPT2BTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         self._follow_arguments()
         if not self.args.is_sharded:
-            super().save_model(output_dir, _internal_call)
-            return
-        weights = self.parallel.gather_weights(only_trained=has_adapter(self.model))
-        if self.args.should_save:
-            self._save(output_dir, state_dict=weights)
+            super().save_model(output_dir, _internal_call=True)
+        else:
+            weights = self.parallel.gather_weights(only_trained=has_adapter(self.model))
+            if self.args.should_save:
+                self._save(output_dir, state_dict=weights)
+        if has_adapter(self.model) and self.args.should_save:
+            write_adapter_card(Path(output_dir or self.args.output_dir), [])
         if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save")
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     # Checkpoints
 

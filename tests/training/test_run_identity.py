@@ -115,9 +115,11 @@ def test_a_huge_dataset_is_compared_in_the_rows_that_the_run_reads(tmp_path, bui
 
 
 def test_other_parts_and_settings_are_another_run(tmp_path, build):
-    def with_sgd(rate):
+    def with_sgd(rate, decay=0.5):
         model = small()
-        return build(model, options={"optimizers": (torch.optim.SGD(model.parameters(), rate), None)})
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: decay**step)
+        return build(model, options={"optimizers": (optimizer, schedule)})
 
     def masking(rows):
         return (batch := default_data_collator(rows)) | {"labels": batch["labels"].clamp(max=3)}
@@ -133,6 +135,7 @@ def test_other_parts_and_settings_are_another_run(tmp_path, build):
     first.train(start_over=True)
     assert first.train().global_step == with_sgd(0.1).train().global_step == 4
     assert_refused(with_sgd(0.2), "custom optimizer", tmp_path)
+    assert_refused(with_sgd(0.1, decay=0.9), "custom schedule", tmp_path)
 
 
 @pytest.mark.parametrize("finished", [True, False])
