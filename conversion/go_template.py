@@ -2,7 +2,7 @@
 
 import json
 import re
-from itertools import pairwise
+from itertools import pairwise, product
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
@@ -16,8 +16,13 @@ _CONVERSATIONS = [
     ("user", "assistant", "user"),
     ("user", "assistant", "user", "assistant"),
     ("user", "assistant", "user", "assistant", "user"),
+]
+# Many templates refuse these, or treat them as they happen to. They only fill in what the others leave open.
+_UNUSUAL_CONVERSATIONS = [
     ("assistant", "user"),  # what Ollama's truncation can leave
     ("user", "assistant", "system", "user"),
+    ("user", "assistant", "tool"),
+    ("user", "assistant", "tool", "assistant", "user"),
 ]
 # A last message of the assistant's is a reply to be continued, which templates can open differently.
 _PREFILL = "prefill"
@@ -37,12 +42,10 @@ def go_template(tokenizer: PreTrainedTokenizerBase) -> str | None:
     if not tokenizer.chat_template:
         return None
     gaps: dict[tuple[str, str], str] = {}
-    for roles in [(*system, *roles) for roles in _CONVERSATIONS for system in ((), ("system",))]:
-        found = _gaps(tokenizer, roles)
-        is_usual = roles[roles[0] == "system"] == "user" and "system" not in roles[1:]
-        if is_usual and any(gaps.get(transition, gap) != gap for transition, gap in found):
-            return None
-        gaps = dict(found) | gaps
+    for roles, system in product(_CONVERSATIONS + _UNUSUAL_CONVERSATIONS, [(), ("system",)]):
+        for transition, gap in _gaps(tokenizer, (*system, *roles)):
+            if gaps.setdefault(transition, gap) != gap and roles in _CONVERSATIONS:
+                return None
     if not {("start", "user"), ("user", "end"), ("user", "assistant"), ("assistant", "user")} <= gaps.keys():
         return None
 

@@ -24,7 +24,7 @@ _UNSUPPORTED = {
 
 
 def modelfile(
-    file_name: str, vocabulary: Vocabulary, generation: Mapping[str, Any], licences: Sequence[str] = ()
+    file_name: str, vocabulary: Vocabulary, generation: Mapping[str, Any], context: int, licences: Sequence[str]
 ) -> tuple[str, list[str]]:
     """The file's text, with the chat template, the generation config and the licences, and notes for the user."""
     generation = {name: value for name, value in generation.items() if value is not None}
@@ -42,7 +42,7 @@ def modelfile(
     tokens = [str(vocabulary.tokenizer.decode([index])) for index in vocabulary.stop_ids]
     # A stop token that cannot be quoted still works through the GGUF file.
     lines += [f"PARAMETER stop {_quoted(stop)}" for stop in [*tokens, *strings] if _can_quote(stop)]
-    lines += [f"PARAMETER {name} {value}" for name, value in _parameters(generation).items()]
+    lines += [f"PARAMETER {name} {value}" for name, value in _parameters(generation, context).items()]
     lines += ['LICENSE """' + text.replace('"""', "'''").strip() + '\n"""' for text in licences]
 
     lost = [name for name, idle in _UNSUPPORTED.items() if (generation.get(name) or idle) != idle]
@@ -51,13 +51,13 @@ def modelfile(
     return "\n".join(lines) + "\n", notes
 
 
-def _parameters(generation: Mapping[str, Any]) -> dict[str, float]:
+def _parameters(generation: Mapping[str, Any], context: int) -> dict[str, float]:
     parameters = {theirs: type(default)(generation.get(ours, default)) for ours, (theirs, default) in _SAMPLING.items()}
     if not generation.get("do_sample"):
         parameters["temperature"] = 0
     parameters["repeat_penalty"] = float(generation.get("repetition_penalty", 1))
     if parameters["repeat_penalty"] != 1:
-        parameters["repeat_last_n"] = -1  # the whole context, as in Transformers
+        parameters["repeat_last_n"] = context  # as in Transformers; Ollama would look back 64 tokens
     if "max_new_tokens" in generation:
         parameters["num_predict"] = int(generation["max_new_tokens"])
     return parameters

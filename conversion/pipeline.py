@@ -238,6 +238,6 @@ def _write_gguf(
     legal = legal_files(source)
     copy_legal_files(legal, staging, result.path.parent, prefix)
     terms = [path.read_text("utf-8-sig", errors="replace") for path in legal.values()]
-    text, notes = modelfile(result.path.name, vocabulary, generation, terms)
+    text, notes = modelfile(result.path.name, vocabulary, generation, model.config.max_position_embeddings, terms)
     (staging / f"{prefix}Modelfile").write_text(text, encoding="utf-8", newline="\n")
     result.notes += notes

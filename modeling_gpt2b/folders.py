@@ -110,7 +110,7 @@ def remove_abandoned(folder: str | os.PathLike[str]) -> None:
     if any(path.glob(f"{STAGING_PREFIX}*")):
         with _lock(path):
             for work in set(path.glob(f"{STAGING_PREFIX}*")) - set(_half_moved(path)):
-                with _lock(work, wait=False) as is_abandoned:
+                with suppress(FileNotFoundError), _lock(work, wait=False) as is_abandoned:
                     if is_abandoned:
                         _discard(work)
 

@@ -134,11 +134,13 @@ class SavingMixin(HistoryMixin):
             stale = self._replaced_by_adapter(folder) if is_adapter else replaced_by_model(variant)
             with nullcontext(folder) if in_place else staged_folder(folder, stale) as staging:
                 super().save_pretrained(staging, is_main_process, state_dict, False, *args, **kwargs)
+                if trainer and trainer.processing_class is not None:  # which it saves too late for the card
+                    trainer.processing_class.save_pretrained(staging)
                 if is_adapter:
                     write_adapter_card(staging, self._history.training or ([training] if training else []), folder)
                 else:
                     complete_checkpoint(staging, folder, self.provenance(state_dict, training))
-                written = {name: folder / name for name in os.listdir(staging)}
+                written = {path.name: folder / path.name for path in staging.iterdir() if path.is_file()}
             if trainer and trainer.args.push_to_hub and not is_adapter:
                 prepare_trainer_push(folder, Path(trainer.args.output_dir))
             if push_to_hub:

@@ -74,7 +74,7 @@ def upload_model(
     if "adapter_config.json" in files:
         adapter = read_json(files["adapter_config.json"])
         if base := adapter.get("base_model_name_or_path"):  # a local path is of no use to others, and names its owner
-            adapter["base_model_name_or_path"] = public_name(base)
+            adapter["base_model_name_or_path"] = repo_id if "config.json" in files else public_name(base)
             contents["adapter_config.json"] = json.dumps(adapter, indent=2).encode()
             card = card.replace(base, public_name(base))
     if card and tags:

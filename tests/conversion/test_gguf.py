@@ -138,7 +138,7 @@ def parameters(modelfile):
             {"do_sample": True, "top_k": 0, "min_p": 0.1, "typical_p": 0.9},
             {"top_k": "0", "min_p": "0.1", "typical_p": "0.9"},
         ),
-        ({"repetition_penalty": 1.2}, {"repeat_penalty": "1.2", "repeat_last_n": "-1"}),
+        ({"repetition_penalty": 1.2}, {"repeat_penalty": "1.2", "repeat_last_n": "64"}),
         ({"max_new_tokens": 7, "stop_strings": "Q:"}, {"num_predict": "7", "stop": '"Q:"'}),
     ],
 )

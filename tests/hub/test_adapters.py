@@ -53,6 +53,12 @@ def test_an_adapter_may_lie_beside_its_base_or_a_copy_of_it(adapted, tmp_path):
         assert_same_logits(load_model(saved(adapted, folder), device="cpu"), adapted)
 
 
+def test_an_adapter_that_is_pushed_with_its_base_finds_it_there(adapted, hub, tmp_path, monkeypatch):
+    push(saved(adapted, tmp_path / "project" / "base"), "me/both")
+    monkeypatch.chdir(tmp_path)
+    assert_same_logits(load_model("me/both", device="cpu"), adapted)
+
+
 @pytest.mark.parametrize("holds_base", [False, True])
 def test_a_model_that_holds_an_adapter_replaces_any_model_but_its_base(adapted, holds_base, tmp_path):
     model = loaded("base")

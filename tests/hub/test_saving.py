@@ -259,6 +259,12 @@ def test_a_chat_models_snippet_uses_its_template(tmp_path, monkeypatch, capsys):
     assert "<|im_end|>\n<|im_start|>assistant\n" in capsys.readouterr().out
 
 
+def test_a_trainers_chat_model_gets_the_chat_snippet(tmp_path):
+    arguments = TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    Trainer(our_model(), arguments, processing_class=small_tokenizer(CHAT_TEMPLATE)).save_model()
+    assert "apply_chat_template" in (tmp_path / "README.md").read_text()
+
+
 def test_the_card_does_not_count_on_a_tokenizer_that_is_overwritten(fresh, tmp_path):
     saved(our_model(), tmp_path, small_tokenizer(CHAT_TEMPLATE))
     convert(fresh, tmp_path, overwrite=True, verify=False)
