@@ -51,7 +51,7 @@ def find_file(name: str, file: str, token: str | bool | None = None, **location:
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     try:
-        return Path(hf_hub_download(name, file, token=token, **location))
+        return _download(name, file, token=token, **location)
     except LocalEntryNotFoundError as error:  # no usual answer, and no copy in the cache
         if isinstance(answer := error.__cause__, HfHubHTTPError) and answer.response.status_code == 404:
             return None  # a mirror's 404, which lacks the Hub's headers
@@ -64,3 +64,12 @@ def find_file(name: str, file: str, token: str | bool | None = None, **location:
         if isinstance(error, GatedRepoError) or not isinstance(error, RepositoryNotFoundError):
             raise hub_refusal(error, f"{file} of {name}") from error
     return None
+
+
+def _download(name: str, file: str, **options: Any) -> Path:
+    try:
+        return Path(hf_hub_download(name, file, **options))
+    except (EntryNotFoundError, OSError, ValueError):
+        raise
+    except Exception:  # a broken connection, raised by whichever HTTP library this release of the client uses
+        return Path(hf_hub_download(name, file, local_files_only=True, **options))
