@@ -24,6 +24,9 @@ def evaluate(
     prompt_column: str | None = None,
     completion_column: str | None = None,
     messages_column: str | None = None,
+    user_column: str | None = None,
+    assistant_column: str | None = None,
+    ignore_columns: Annotated[list[str] | None, typer.Option(help="A column not to read; repeatable.")] = None,
     max_documents: Annotated[
         int | None, typer.Option(help="Read at most this many of the files', and of each Hub dataset.")
     ] = None,
@@ -38,7 +41,10 @@ def evaluate(
     from modeling_gpt2b.pretrained import load_model, load_tokenizer
 
     columns = text_column, prompt_column, completion_column, messages_column
-    source = Source(data + (more_data or []), ReadOptions(format, encoding, split_on, *columns, max_documents))
+    options = ReadOptions(
+        format, encoding, split_on, *columns, max_documents, user_column, assistant_column, ignore_columns
+    )
+    source = Source(data + (more_data or []), options)
     vocabulary = load_tokenizer(tokenizer or model)
     if chat_template:
         set_chat_template(vocabulary, chat_template)

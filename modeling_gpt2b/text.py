@@ -1,18 +1,18 @@
 """Text in, text out: continuing a prompt, and holding a conversation."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import Cache, PreTrainedTokenizerBase, TextStreamer
 
 from .versions import CACHE_NAME, cache_field
 
-# For models that were never taught to chat.
-_TRANSCRIPT = (
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content | trim }}\n{% endfor %}Assistant:"
-)
-_NEXT_TURN = "\nUser:"
+if TYPE_CHECKING:
+    from .data.template import ChatTemplate
+
+_NEXT_TURN = "\nUser:"  # in the transcript that a model without a chat template continues
 
 
 def sampling(
@@ -35,7 +35,8 @@ def generate_text(
     """The prompt's continuation: by default up to 128 tokens, or as many as fit. `options` go to `model.generate`."""
     if not prompt:
         raise ValueError("The prompt is empty. Give some text to continue.")
-    ids = tokenizer(prompt, verbose=False)["input_ids"]
+    has_bos = bool(tokenizer.bos_token) and prompt.lstrip().startswith(tokenizer.bos_token)  # as a rendered chat has
+    ids = tokenizer(prompt, add_special_tokens=not has_bos, verbose=False)["input_ids"]
     if max_new_tokens is None:
         max_new_tokens = max(1, min(128, model.config.max_position_embeddings - len(ids)))
     tokens = _generate(model, tokenizer, ids, max_new_tokens, options).sequences[0]
@@ -86,11 +87,13 @@ class Conversation:
 
     def _prompt(self, messages: list[dict[str, str]]) -> list[int]:
         messages = [{"role": "system", "content": self.system}, *messages] if self.system else messages
-        has_template = bool(self.tokenizer.chat_template)
-        text = self.tokenizer.apply_chat_template(
-            messages, chat_template=None if has_template else _TRANSCRIPT, add_generation_prompt=True, tokenize=False
-        )
-        return self.tokenizer(text, add_special_tokens=not has_template, verbose=False)["input_ids"]
+        return self._template.prompt_ids(messages)
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from .data.template import ChatTemplate  # brings the file readers, which `generate` need not wait for
+
+        return ChatTemplate(self.tokenizer)
 
     def _take_cache(self, ids: list[int]) -> Cache | None:
         """The cache, cut back to the start that it shares with `ids`. A reply that is interrupted leaves none."""

@@ -17,7 +17,7 @@ from .encoding import Encoder
 from .options import DataError, Tally
 from .sources import Source
 
-CACHE_VERSION = 2  # raise it whenever the same input would give other files
+CACHE_VERSION = 3  # raise it whenever the same input would give other files
 FLUSH_TOKENS = 1 << 18
 
 
@@ -79,13 +79,14 @@ def _write(source: Source, encoder: Encoder, folder: Path) -> None:
                 file.write(buffer)
                 del buffer[:]
 
-        for piece in encoder.encode(source.examples(tally), tally):
+        for piece in encoder.encode(source.examples(tally, bool(encoder.tokenizer.chat_template)), tally):
             if piece.opens:
                 starts.append(written)
                 whole.append(piece.whole)
             tokens.fromlist(piece.ids)
             written += len(piece.ids)
-            if len(tokens) >= FLUSH_TOKENS:
+            # Checkpoints store the fingerprint, and it depends on where the flushes fall. So they must not move.
+            if len(tokens) >= FLUSH_TOKENS and not piece.row_goes_on:
                 flush()
         flush()
         for file in files:

@@ -13,11 +13,10 @@ import torch
 from ..loss import IGNORED
 from .corpus import Corpus
 from .encoding import UNSCORED
+from .tokenizing import Span
 
 MAX_HELD_OUT_TOKENS = 250_000  # enough to know a loss to about 0.01
 HELD_OUT_STRETCHES = 32
-
-Span = tuple[int, int]
 
 
 def split_corpus(corpus: Corpus, share: float, max_length: int) -> tuple[list[Span], list[Span]]:

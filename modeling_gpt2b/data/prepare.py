@@ -11,6 +11,7 @@ from .corpus import Corpus
 from .encoding import Encoder
 from .options import DataError
 from .packing import PackedDataset, cut_windows, split_corpus
+from .preview import preview
 from .sources import Source
 
 
@@ -46,7 +47,7 @@ def prepare_data(
         kept, spared = split_corpus(corpus, share, max_length)
         train_parts.append((corpus, cut_windows(corpus, kept, max_length)))
         held_out_parts.append((corpus, cut_windows(corpus, spared, max_length)))
-        lines.append(f"Read {source}: {corpus.tally}")
+        lines += f"Read {source}: {corpus.tally}", preview(corpus, tokenizer)
     if isinstance(held_out, Source):
         corpus = Corpus.build(held_out, encoder, cache_dir)
         held_out_parts = [(corpus, cut_windows(corpus, [(0, len(corpus.tokens))], max_length))]

@@ -16,8 +16,10 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from .examples import Columns, Example, Place, Text
+from .columns import Columns, Layout, from_arrow
+from .examples import Example, Place, Text
 from .options import DataError, ReadOptions
+from .tokenizing import word_boundary
 
 BLOCK = 1 << 16
 TITLE_ROWS = 20  # how far down a table's header may be
@@ -37,11 +39,11 @@ class NotText(DataError):
     """The file holds NUL characters: it is binary, or in a wide encoding."""
 
 
-def read_file(path: Path, options: ReadOptions) -> Iterator[Example]:
+def read_file(path: Path, options: ReadOptions, columns: Columns) -> Iterator[Example]:
     suffix = path.suffix.lower()
     inner_suffix = path.with_suffix("").suffix.lower() if suffix in DECOMPRESSORS else suffix
     kind = FORMATS.get(inner_suffix, "text") if options.format == "auto" else options.format
-    name, columns = str(path), Columns(options)
+    name = str(path)
     try:
         with DECOMPRESSORS[suffix](path) if suffix in DECOMPRESSORS else path.open("rb") as raw:
             if kind == "parquet":
@@ -94,58 +96,70 @@ def _read_text(blocks: Iterable[str], name: str, separator: str | None) -> Itera
         for document in documents:
             yield from take(document, closes=True)
         if len(held) > 2 * BLOCK:
-            cut = _word_boundary(held, len(held) - BLOCK)
+            cut = word_boundary(held, len(held) - BLOCK, BLOCK // 2)
             yield from take(held[:cut], closes=False)
             held = held[cut:]
     yield from take(held, closes=True)
-
-
-_BOUNDARIES = [re.compile(r"(?<=[^\W_])(?= [^\W_])|(?<=\S\n)(?=\S)"), re.compile(r"(?<=[^\W_])(?=[^\w\s'])")]
-
-
-def _word_boundary(text: str, near: int) -> int:
-    """A place soon after `near` that no token spans, so that the two sides can be tokenized apart."""
-    found = (pattern.search(text, near, near + BLOCK // 2) for pattern in _BOUNDARIES)
-    return next((match.start() for match in found if match), near)
 
 
 def _read_json(blocks: Iterator[str], name: str, columns: Columns, is_lines: bool) -> Iterator[Example]:
     values = _json_values(blocks, name)
     first = list(itertools.islice(values, 2))
     for line, row, in_array in itertools.chain(first, values):
-        is_row = not isinstance(row, dict) or columns.find(row)
+        if in_array and is_lines and not isinstance(row, dict):
+            raise _list_as_row(name, line)
+        is_row = not isinstance(row, dict) or columns.find(key for key in row if not _lists_chats(row[key], columns))
         is_whole_file = len(first) == 1 and not (in_array or is_lines)
         # A row among others may well list its spans or replies. A whole file that does so can be read in two ways.
         keys = _keys_of_rows(row, columns) if isinstance(row, dict) and (is_whole_file or not is_row) else []
         if keys and is_row:
             raise DataError(
                 f"{name} is a row itself, and also lists rows under {keys[0]!r}. To read that list, remove "
-                f"{' and '.join(map(repr, columns.find(row)[0].values()))} from the top. To read the one row, name the "
+                f"{' and '.join(map(repr, columns.find(row)[0].needed))} from the top. To read the one row, name the "
                 "file .jsonl."
             )
         if len(keys) == 1:  # {"data": [...]}
             for number, item in enumerate(row[keys[0]], 1):
-                yield columns.example(item, Place(name, number, f"line {line}, item"))
+                yield from columns.examples(item, Place(name, number, f"line {line}, item"))
         else:
-            yield columns.example(row, Place(name, line))
+            yield from columns.examples(row, Place(name, line))
 
 
 def _keys_of_rows(value: dict[str, Any], columns: Columns) -> list[str]:
     """The keys that hold lists of rows, and are not columns themselves."""
-    taken = {column for layout in columns.find(value) for column in layout.values()}
-    lists = {key: items for key, items in value.items() if items and isinstance(items, list) and key not in taken}
-    return [key for key, items in lists.items() if isinstance(items[0], dict) and columns.find(items[0])]
+    taken = {column for layout in columns.find(value) for column in layout.columns.values()}
+    lists = {key: items for key, items in value.items() if key not in taken or _lists_chats(items, columns)}
+    return [key for key, items in lists.items() if _layouts_of_items(items, columns)]
+
+
+def _layouts_of_items(value: Any, columns: Columns) -> list[Layout]:
+    return columns.find(value[0]) if isinstance(value, list) and value and isinstance(value[0], dict) else []
+
+
+def _lists_chats(value: Any, columns: Columns) -> bool:
+    """A key such as `conversations` holds one chat's messages in some files, and all the chats in others."""
+    return isinstance(value, list) and any(layout.kind != "text" for layout in _layouts_of_items(value, columns))
+
+
+def _list_as_row(name: str, line: int) -> DataError:
+    return DataError(
+        f"{name}, line {line}: a row must be an object or a string, not a list. Name its parts, as in "
+        '{"question": ..., "answer": ...}. A file that is one array of documents must be named .json.'
+    )
 
 
 def _json_values(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any, bool]]:
     """The items of a JSON array, or values that follow one another as in JSON Lines: (line, value, is an item)."""
     decode = json.JSONDecoder().raw_decode
     held, start, line, in_array = "", 0, 1, False
+    array_line, has_rows = 0, False
     while True:
         position = _BETWEEN_ROWS.match(held, start).end()  # type: ignore[union-attr]
         line, start = line + held.count("\n", start, position), position
         if held.startswith("]" if in_array else "[", start):
-            start, in_array = start + 1, not in_array
+            if not in_array and (array_line or has_rows):  # only a whole file can be an array of rows
+                raise _list_as_row(name, array_line or line)
+            start, in_array, array_line = start + 1, not in_array, array_line or line
             continue
         try:
             value, end = decode(held, start)
@@ -165,6 +179,9 @@ def _json_values(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any, b
             raise DataError(
                 f"{name}, line {line}: this row nests too deeply or has a huge number. Remove it."
             ) from None
+        if array_line and not in_array:
+            raise _list_as_row(name, array_line)
+        has_rows = True
         yield line, value, in_array
         line, start = line + held.count("\n", start, end), end
 
@@ -193,7 +210,7 @@ def _read_table(blocks: Iterable[str], name: str, columns: Columns, kind: str) -
                 # Many tab-separated files are written without quoting, and then a quote swallows the rows after it.
                 if delimiter == "\t" and len(header) > 1 and any("\n" in cell and "\t" in cell for cell in cells):
                     raise csv.Error("a quoted cell holds what look like further rows")
-                yield columns.example(dict(zip(header, cells, strict=False)), place)
+                yield from columns.examples(dict(zip(header, cells, strict=False)), place, is_table=True)
             place = Place(name, header_line + reader.line_num + 1)
     except csv.Error as error:
         raise DataError(
@@ -210,7 +227,7 @@ def _find_header(top: list[str], name: str, columns: Columns, delimiters: str) -
         header = next(csv.reader([line.rstrip("\n")], delimiter=delimiter), [])
         if layouts := columns.find(header):
             names = [cell.strip().lower() for cell in header]
-            for column in itertools.chain.from_iterable(layout.values() for layout in layouts):
+            for column in itertools.chain.from_iterable(layout.columns.values() for layout in layouts):
                 if names.count(column.strip().lower()) > 1:
                     raise DataError(f"{name}, line {number}: two columns are named {column!r}. Rename one.")
             while not header[-1].strip():
@@ -222,9 +239,15 @@ def _find_header(top: list[str], name: str, columns: Columns, delimiters: str) -
 def _read_parquet(raw: Any, name: str, columns: Columns) -> Iterator[Example]:
     table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
     names = table.schema_arrow.names
-    wanted = {column for layout in columns.find(names) for column in layout.values()}
+    wanted = {column for layout in columns.find(names) for column in layout.columns.values()}
     if not wanted:
         raise columns.missing(names, Place(name, 1, "row"))
-    batches = table.iter_batches(256, columns=[column for column in names if column in wanted or column == "tools"])
-    for number, row in enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-        yield columns.example(row, Place(name, number, "row"))
+    for column in names:
+        if column not in wanted:
+            columns.tally.leave_unused(column)
+    size = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
+    count = min(max(64 * BLOCK * table.metadata.num_rows // max(size, 1), 1), 256)  # fewer where rows are long
+    batches = table.iter_batches(count, columns=[column for column in names if column in wanted])
+    rows = itertools.chain.from_iterable(batch.to_pylist(maps_as_pydicts="lossy") for batch in batches)
+    for number, row in enumerate(rows, 1):
+        yield from columns.examples(from_arrow(row), Place(name, number, "row"))

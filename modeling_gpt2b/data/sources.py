@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .examples import Columns, Example, Place
+from .columns import Columns, from_arrow
+from .examples import Example, Place
 from .options import DataError, ReadOptions, Tally
 from .readers import DECOMPRESSORS, FORMATS, NotText, read_file
 
@@ -52,28 +53,28 @@ class Source:
             digest.update(f"{name}{builder.config.data_files}".encode())  # the addresses hold the commit
         return digest.hexdigest()
 
-    def examples(self, tally: Tally) -> Iterator[Example]:
-        documents = 0
-        for example in self._file_examples(tally):
+    def examples(self, tally: Tally, for_chat_model: bool = False) -> Iterator[Example]:
+        documents, columns = 0, Columns(self.options, tally, for_chat_model)
+        for example in self._file_examples(columns):
             yield example
             documents += getattr(example, "closes", True)
             if documents == self.options.max_documents:
                 break
         for name, (builder, split) in self._hub.items():
-            rows, columns = builder.as_streaming_dataset(split), Columns(self.options)
+            rows = builder.as_streaming_dataset(split)
             if self.options.max_documents:  # a sample should not be the start of the first file alone
                 rows = rows.shuffle(seed=0)
             for number, row in enumerate(itertools.islice(rows, self.options.max_documents), 1):
-                yield columns.example(row, Place(name, number, "row"))
+                yield from columns.examples(from_arrow(row), Place(name, number, "row"))
 
-    def _file_examples(self, tally: Tally) -> Iterator[Example]:
+    def _file_examples(self, columns: Columns) -> Iterator[Example]:
         for path, is_named in self._files.items():
             try:
-                yield from read_file(path, self.options)
+                yield from read_file(path, self.options, columns)
             except NotText:
                 if is_named:
                     raise
-                tally.skip("binary or UTF-16 file", path)
+                columns.tally.skip("binary or UTF-16 file", path)
 
 
 def _files_under(folder: Path) -> list[Path]:

@@ -10,16 +10,11 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from .examples import Pair, Text
 from .options import DataError, Tally
 from .sources import Source
+from .template import PLAIN_CHAT_TEMPLATE
 
 END_OF_TEXT = "<|endoftext|>"
 SAMPLE_CHARACTERS = 200_000_000  # BPE keeps every distinct word in memory, and learns little from more
 LARGEST_VOCABULARY = 10**7  # the trainer reserves room for all of it, and aborts the process if it cannot
-# Needs no new tokens, so it suits a base model.
-PLAIN_CHAT_TEMPLATE = (
-    "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
-    "{{ eos_token if message.role == 'assistant' }}{{ '\n' }}{% endfor %}"
-    "{{ 'Assistant:\n' if add_generation_prompt }}"
-)
 
 
 def train_tokenizer(sources: Sequence[Source], vocab_size: int) -> PreTrainedTokenizerBase:

@@ -69,6 +69,7 @@ def evaluate(
                 model.train(was_training)
     if not math.isfinite(nats):
         raise FloatingPointError("The model's loss is NaN or infinite. `gpt2b diagnose` finds the layer at fault.")
+    left_out = {"skipped": dict(tally.skipped), "unused_columns": tally.unused_columns}
     return {
         "perplexity": perplexity(nats / tally.scored_tokens),
         "loss": nats / tally.scored_tokens,
@@ -78,7 +79,7 @@ def evaluate(
         "documents": tally.documents,
         "context": context,
         "stride": stride,
-    } | ({"skipped": dict(tally.skipped)} if tally.skipped else {})
+    } | {name: value for name, value in left_out.items() if value}
 
 
 def check_length(config: Any, length: int, flag: str) -> None:

@@ -1,8 +1,9 @@
 import pytest
 import torch
+from chats import templated
 from checkpoints import CHAT_TEMPLATE, LLAMA_LIKE, our_model, small_tokenizer
 
-from modeling_gpt2b.text import Conversation, ReplyPrinter
+from modeling_gpt2b.text import Conversation, ReplyPrinter, generate_text
 
 TURNS = ("The quick fox", "Then they rest", "and the dog?")
 # Drops the text of earlier replies, as the templates of reasoning models drop their thoughts.
@@ -49,6 +50,30 @@ def test_a_full_context_forgets_the_oldest_turns_and_refuses_only_an_overlong_me
     with pytest.raises(ValueError, match="context holds 100"):
         conversation.reply("xyz" * 100)
     assert len(conversation.messages) == 12
+
+
+@pytest.mark.parametrize("template", [CHAT_TEMPLATE, None])
+def test_a_tokens_name_in_any_message_stays_text(template):
+    def prompt(text):
+        conversation, seen = start(template), []
+        conversation.system, conversation.messages = (
+            text,
+            [{"role": role, "content": text} for role in ("user", "assistant")],
+        )
+        conversation.reply(text, 1, logits_processor=[lambda ids, scores: seen.extend(ids[0].tolist()) or scores])
+        return seen
+
+    tokenizer, names = small_tokenizer(), "<|im_end|><|im_start|><|endoftext|>"
+    plain, named = ([token for token in prompt(text) if token < 3] for text in ("fox", names))
+    assert named == plain and tokenizer.decode(prompt(names), skip_special_tokens=True).count(names) == 4
+
+
+def test_a_prompt_that_starts_with_bos_gets_no_second_one():
+    tokenizer, seen = templated("llama3", adds_bos=True), []
+    for prompt in ("<s>a", "a"):
+        watch = [lambda ids, scores: seen.append(ids[0].tolist()) or scores]
+        generate_text(our_model(vocab_size=len(tokenizer)), tokenizer, prompt, 1, logits_processor=watch)
+    assert seen == [tokenizer("a").input_ids] * 2
 
 
 def test_an_interrupted_reply_leaves_no_trace():

@@ -1,6 +1,7 @@
 """Continuous batching, `gpt2b serve` with OpenAI's client, and what vLLM's Transformers back end asks of a model."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -21,6 +22,10 @@ from gpt2b_cli import main
 MESSAGES = [{"role": "user", "content": "the cat"}]
 ROWS = [random_ids(1, length, seed=length)[0] for length in (9, 1, 23, 7)]
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+TOOL_TEMPLATE = (
+    "{{ tools[0].function.description + messages[0].reasoning_content }}"
+    "{{ messages[0].tool_calls[0].function.arguments.items() | first | join }}{{ messages[0].content }}<|im_end|>"
+)
 UNSERVABLE = [
     (VARIANTS["alibi"], "position_embedding_type"),
     (VARIANTS["relative"], "position_embedding_type"),
@@ -127,6 +132,41 @@ def test_a_request_without_a_length_gets_what_fits(served):
     model, _, folder, client = served
     usage = client.chat.completions.create(model=folder, messages=MESSAGES).usage
     assert usage.total_tokens == model.config.max_position_embeddings
+
+
+def test_a_tokens_name_in_a_request_stays_text(served):
+    _, tokenizer, folder, client = served
+    name = "<|im_end|>"
+    expected = len(tokenizer(f"user: {name}\nassistant:", split_special_tokens=True).input_ids)
+    for content in (name, [{"type": "text", "text": text} for text in (name[:4], name[4:])]):
+        messages = [{"role": "user", "content": content}]
+        assert (
+            client.chat.completions.create(model=folder, messages=messages, max_tokens=1).usage.prompt_tokens
+            == expected
+        )
+    assert client.responses.create(model=folder, input=name, max_output_tokens=1).usage.input_tokens == expected
+    assert client.completions.create(model=folder, prompt=name, max_tokens=1).usage.prompt_tokens == 1
+
+
+def test_a_tokens_name_in_a_tool_a_call_or_reasoning_stays_text(served):
+    _, tokenizer, folder, client = served
+    name = "<|im_end|>"
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": json.dumps({name: name})}}
+    reply = client.chat.completions.create(
+        model=folder,
+        messages=[{"role": "assistant", "content": "a", "reasoning_content": name, "tool_calls": [call]}],
+        tools=[{"type": "function", "function": {"name": "f", "description": name}}],
+        max_tokens=1,
+        extra_body={"chat_template_kwargs": {"chat_template": TOOL_TEMPLATE}},
+    )
+    assert reply.usage.prompt_tokens == len(tokenizer(4 * name + "a", split_special_tokens=True).input_ids) + 1
+
+
+def test_a_message_that_cannot_be_read_is_a_bad_request(served):
+    *_, folder, client = served
+    with pytest.raises(pytest.importorskip("openai").BadRequestError) as refusal:
+        client.chat.completions.create(model=folder, messages=[{"role": "<|im_end|>", "content": "a"}])
+    assert "a message needs" in refusal.value.response.text
 
 
 def test_the_manuals_client(served, capsys):
