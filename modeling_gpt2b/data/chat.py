@@ -5,6 +5,7 @@ a document as long as each prompt goes on from the answer before it. Where the t
 Qwen3's drops their reasoning, the next answer starts a new document.
 """
 
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from .options import DataError
 from .template import ANSWER, QUESTION, ChatTemplate, TemplateRefusal
 from .tokenizing import Span
 
-MANY_ANSWERS = 8  # from here on, it pays to see first whether the chat is too long anyway
+MANY_ANSWERS = 6  # from here on, it pays not to render all that is before each answer
 _SYSTEM, _REASONING = "gpt2bprobesystem", "gpt2bprobereasoning"
 _PLACEHOLDER = re.compile(f"{_SYSTEM}|{QUESTION}|{ANSWER}")
 _HIDDEN_END_THINK = "</\ufdd1think>"
@@ -76,9 +77,13 @@ class ChatRenderer:
         if not chat.tools and (document := self._ordinary_document(messages, chat.answers)):
             return [document]
         tools = self.template.escape(chat.tools)
-        if len(chat.answers) >= MANY_ANSWERS:  # each answer renders all that is before it
-            self._check_length("".join(message["content"].rpartition(END_THINK)[2] for message in messages))
-        documents, last_answers = self._documents(messages, chat.answers, tools)
+        has_many_answers = len(chat.answers) >= MANY_ANSWERS
+        if has_many_answers and (document := self._document_by_excerpts(messages, chat.answers, tools)):
+            documents, last_answers = [document], chat.answers[-1:]
+        else:
+            if has_many_answers:
+                self._check_length("".join(self._prompt_and_answer(messages, chat.answers[-1], tools)))
+            documents, last_answers = self._documents(messages, chat.answers, tools)
         marked, marked_tools = marked_copy(messages, tools)
         first = 0
         for document, last in zip(documents, last_answers, strict=True):
@@ -101,6 +106,31 @@ class ChatRenderer:
             documents.append(Document(prompt + answer, [*earlier, (len(prompt), len(prompt) + len(answer))]))
             last_answers.append(index)
         return documents, last_answers
+
+    def _document_by_excerpts(
+        self, messages: list[Message], answers: list[int], tools: list[Any] | None
+    ) -> Document | None:
+        """The one document of a long chat, in linear time. None if the template does not just append each turn.
+
+        Each answer is rendered with only the chat's start and the answer before it, and the sum is checked.
+        """
+        start = messages[: answers[0]]
+        opening, answer = self._prompt_and_answer(messages, answers[0], tools)
+        parts, length, spans = [opening], len(opening), []
+        for earlier, index in itertools.pairwise(answers):
+            before = Document(opening + answer, [(len(opening), len(opening) + len(answer))])
+            excerpt = start + messages[earlier : index + 1]
+            try:
+                prompt, answer = self._prompt_and_answer(excerpt, len(excerpt) - 1, tools)
+            except TemplateRefusal:
+                return None
+            if not (found := self._answers_within(prompt, before)):
+                return None
+            spans.append((length, length + found[0][1] - len(opening)))
+            parts.append(prompt[len(opening) :])
+            length += len(parts[-1])
+        prompt, answer = self._prompt_and_answer(messages, answers[-1], tools)
+        return Document(prompt + answer, [*spans, (length, length + len(answer))]) if prompt == "".join(parts) else None
 
     def _answers_within(self, prompt: str, document: Document) -> list[Span]:
         """Where `prompt` holds the document's answers. Nowhere, if the template has rewritten any of the document."""

@@ -5,6 +5,7 @@ a mark of its own on each part.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from .messages import END_THINK, THINK, Message, with_reasoning
 from .options import DataError
 from .template import TemplateRefusal
 
+_MARK = re.compile(r"gpt2bmark[\w-]+?x")
 _TOOLS = -1  # in place of a message's index
 
 
@@ -34,8 +36,10 @@ def check_complete(
 ) -> None:
     """Raises unless `text` holds the tools and these messages. `marked_text` is the same of `marked_copy`."""
 
+    written = set(_MARK.findall(marked_text))
+
     def check(what: str, marks: list[str], parts: Any) -> None:
-        if not all(mark in marked_text for mark in marks):
+        if not written.issuperset(marks):
             raise TemplateRefusal(f"the chat template leaves out {what}; --chat-template plain writes everything")
         if not all(_holds(text, part) for part in _strings(parts)):
             raise TemplateRefusal(f"the chat template changes {what}")
@@ -43,7 +47,7 @@ def check_complete(
     listed = {index: messages[index].get("tool_calls") for index in indices} | {_TOOLS: tools}
     for index, entries in listed.items():
         what = "tool definitions" if index == _TOOLS else "tool calls"
-        if entries and _mark(index, 0) not in marked_text:
+        if entries and _mark(index, 0) not in written:
             raise ToolsUnsupported(
                 f"the chat template does not write {what}. Pass --chat-template with a Jinja file that does, or with "
                 "'plain'."

@@ -141,7 +141,8 @@ def _read_content(content: Any, role: str) -> tuple[str, str]:
     parts = content if isinstance(content, list) else [content]
     if role == "tool" and not all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in parts):
         return read_text(json.dumps(content, ensure_ascii=False), "content"), ""  # a result that was left an object
-    texts, thoughts = [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
     for part in parts:
         if not isinstance(part, dict):
             texts.append(read_text(str(part) if type(part) in (int, float) else part, "content"))

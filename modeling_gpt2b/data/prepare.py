@@ -47,7 +47,7 @@ def prepare_data(
         kept, spared = split_corpus(corpus, share, max_length)
         train_parts.append((corpus, cut_windows(corpus, kept, max_length)))
         held_out_parts.append((corpus, cut_windows(corpus, spared, max_length)))
-        lines += f"Read {source}: {corpus.tally}", preview(corpus, tokenizer)
+        lines.append(f"Read {source}: {corpus.tally}\n{preview(corpus, tokenizer)}")
     if isinstance(held_out, Source):
         corpus = Corpus.build(held_out, encoder, cache_dir)
         held_out_parts = [(corpus, cut_windows(corpus, [(0, len(corpus.tokens))], max_length))]

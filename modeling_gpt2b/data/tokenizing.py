@@ -16,6 +16,11 @@ from .options import DataError
 ESCAPE = "\ufdd0\ufdef"
 _BOUNDARIES = [re.compile(r"(?<=[^\W_])(?= [^\W_])|(?<=\S\n)(?=\S)"), re.compile(r"(?<=[^\W_])(?=[^\w\s'])")]
 _TOKEN_NAME = re.compile(r"<[|｜]\w+[|｜]>|</?s>")
+_WITHOUT_PREFIX_SPACE: dict[str, dict[str, Any]] = {  # edits to the steps of tokenizer.json that can add one
+    "Prepend": {"type": "Sequence", "normalizers": []},
+    "Metaspace": {"prepend_scheme": "never"},
+    "ByteLevel": {"add_prefix_space": False},
+}
 
 Span = tuple[int, int]
 
@@ -101,11 +106,7 @@ def _remove_prefix_space(steps: list[dict[str, Any] | None]) -> bool:
     """Edits the steps of a tokenizer's definition, and says whether any of them added a space."""
     changed = False
     for step in filter(None, steps):
-        edits: dict[str, Any] = {
-            "Prepend": {"type": "Sequence", "normalizers": []},
-            "Metaspace": {"prepend_scheme": "never"},
-            "ByteLevel": {"add_prefix_space": False},
-        }.get(step["type"], {})
+        edits = _WITHOUT_PREFIX_SPACE.get(step["type"], {})
         changed |= any(step.get(name, value) != value for name, value in edits.items())
         step.update(edits)
         changed |= _remove_prefix_space(step.get("normalizers") or step.get("pretokenizers") or [])

@@ -1,4 +1,4 @@
-"""The invariant of chats, under every chat template in the installed TRL. `pytest -m "" -s` prints the outcomes."""
+"""The invariant of chats, under every chat template in the installed TRL. `pytest -m slow -s` prints the outcomes."""
 
 import json
 import random
@@ -39,6 +39,7 @@ def conversations(say):
         "reasoning": ([user(say()), thinking(), user(say()), thinking()], None),
         "reasoning in tags": ([user(say()), assistant(f"<think>\n{say()}\n</think>\n\n{say()}"), *exchanges(1)], None),
         "tool": (use_of_tool(""), [tool(say())]),
+        "tool, four times": ([turn for _ in range(4) for turn in use_of_tool("")], [tool(say())]),
         "tool and text": (use_of_tool(say()), [tool(say())]),
     }
 
@@ -75,15 +76,23 @@ def outcomes(name, folder):
     def parts(value):
         return [part for part in said if has(json.dumps(value), part)]
 
+    def loses_something(messages, tools):
+        try:
+            text = "".join(inference_prompt(tokenizer, messages[:end], tools) for end in (2, len(messages)))
+        except Exception:
+            return True
+        return not all(has(text, part) for part in parts([messages, tools]))
+
     plain, with_names = conversations(say), conversations(lambda: say("".join(generator.choices(names, k=3))))
     for kind, (messages, tools) in plain.items():
         try:
             trained = train(messages, tools)
         except DataError as error:
+            assert loses_something(messages, tools), kind
             yield kind, "refused: " + str(error).rpartition("line 1: ")[2].partition(".")[0]
             continue
         if trained.tally.skipped:
-            assert not trained.ids, kind
+            assert not trained.ids and ("turns off" in str(trained.tally) or loses_something(messages, tools)), kind
             yield kind, "skipped: " + next(iter(trained.tally.skipped)).partition(";")[0]
             continue
         answers = [at for at, each in enumerate(messages) if each["role"] == "assistant" and "weight" not in each]

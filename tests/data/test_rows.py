@@ -7,9 +7,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from chats import Trained, assistant, call, jsonl, templated, tool, user
+from checkpoints import our_model, saved
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpt2b_cli import main
 from modeling_gpt2b.data import DataError, ReadOptions
 from modeling_gpt2b.data.encoding import Encoder
 from modeling_gpt2b.data.template import PLAIN_CHAT_TEMPLATE
@@ -231,3 +233,17 @@ def test_a_row_of_any_form_is_trained_on_or_counted_or_named(tmp_path_factory, r
         assert "rows.jsonl, line 1" in str(error)
     else:
         assert trained.runs or trained.tally.skipped
+
+
+def test_train_and_evaluate_take_the_column_flags(tmp_path, capsys):
+    tokenizer = templated("smollm2", "<|im_end|>")
+    base = saved(our_model(vocab_size=len(tokenizer), max_position_embeddings=256), tmp_path / "base", tokenizer)
+    path = write_csv(tmp_path, *[{"Frage": "Wind?", "Antwort": "West.", "label": 0}] * 4)
+    data = ["--data", str(path), "--user-column", "Frage", "--assistant-column", "Antwort", "--ignore-columns", "label"]
+    run = ["--output-dir", str(tmp_path / "run"), "--cache-dir", str(tmp_path / "cache"), "--max-steps", "1"]
+    assert main(["train", "--model", str(base), *data, *run]) == 0
+    shown = capsys.readouterr().err
+    assert "⟦West.<|im_end|>⟧" in shown and "columns not used: 'label'" in shown
+    assert main(["evaluate", str(base), *data, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["tokens"], report["unused_columns"]) == (4 * (len("West.") + 1), ["label"])

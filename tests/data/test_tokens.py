@@ -89,6 +89,16 @@ def test_a_long_chat_takes_as_many_renderings_as_a_short_one(tmp_path, monkeypat
     assert renderings(200) == renderings(3)
 
 
+def test_a_long_chat_with_tools_is_rendered_in_linear_time(tmp_path, monkeypatch):
+    sizes, render = [], ChatTemplate.render
+    monkeypatch.setattr(ChatTemplate, "render", lambda *args, **kw: sizes.append(len(args[1])) or render(*args, **kw))
+    messages = (
+        CHAT[:1] + [assistant("", tool_calls=[call({"port": "Oban"})]), {"role": "tool", "content": "High"}] * 100
+    )
+    assert len(Trained(jsonl(tmp_path, {"messages": messages}), templated("qwen3")).runs) == 100
+    assert sum(sizes) < 10 * len(messages)
+
+
 def test_rendered_text_gets_no_second_bos_or_end_token(tmp_path):
     llama, qwen = templated("llama3", "<|eot_id|>", adds_bos=True), templated("qwen2_5", "<|im_end|>")
     prompt = llama.apply_chat_template(CHAT[:1], tokenize=False, add_generation_prompt=True)
