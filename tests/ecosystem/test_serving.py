@@ -144,7 +144,8 @@ def test_a_tokens_name_in_a_request_stays_text(served):
             client.chat.completions.create(model=folder, messages=messages, max_tokens=1).usage.prompt_tokens
             == expected
         )
-    assert client.responses.create(model=folder, input=name, max_output_tokens=1).usage.input_tokens == expected
+    response = client.responses.create(model=folder, input=name, max_output_tokens=1, stream=False)
+    assert response.usage.input_tokens == expected
     assert client.completions.create(model=folder, prompt=name, max_tokens=1).usage.prompt_tokens == 1
 
 
