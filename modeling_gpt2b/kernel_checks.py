@@ -1,5 +1,6 @@
 """The small comparisons that each family of kernels must pass; see `self_check.py`. Callers hand in the kernel."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from .quantization_formats import dequantize_weight, quantize_weight
 from .self_check import SelfCheck, assert_near, assert_same_function, exact, sample
 
 Kernel = Callable[..., Any]
+_SCALE = 0.1  # of attention scores
 
 
 @SelfCheck
@@ -78,6 +80,10 @@ def dropout_kernel(device: torch.device, dropout: Any, dtype: torch.dtype, outpu
     assert_near(kept.double().mean(), torch.tensor(0.75), torch.bfloat16)
 
 
+def _attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None = None) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value, visible, scale=_SCALE, enable_gqa=True).transpose(1, 2)
+
+
 @SelfCheck
 def decoding_attention(device: torch.device, store_and_attend: Kernel, dtype: torch.dtype, head_dim: int) -> None:
     """One rotated token, with grouped queries, behind a partly filled cache."""
@@ -89,8 +95,8 @@ def decoding_attention(device: torch.device, store_and_attend: Kernel, dtype: to
     for seed, (buffer, new) in enumerate(((ring.keys, rotation.apply(key)), (ring.values, value))):
         buffer.copy_(sample(device, dtype, *buffer.shape, seed=seed))
         cached.append(exact(torch.cat((buffer[:, :, :held], new), dim=2)))
-    expected = F.scaled_dot_product_attention(exact(rotation.apply(query)), *cached, scale=0.1, enable_gqa=True)
-    assert_near(store_and_attend(cache, 0, query, key, value, None, rotation, 0.1), expected.transpose(1, 2), dtype)
+    expected = _attention(exact(rotation.apply(query)), cached[0], cached[1])
+    assert_near(store_and_attend(cache, 0, query, key, value, None, rotation, _SCALE), expected, dtype)
     assert_near(ring.keys[:, :, held], cached[0][:, :, held], dtype)
 
 
@@ -101,13 +107,9 @@ def masked_attention(device: torch.device, attend: Kernel, dtype: torch.dtype, h
     tokens = Tokens(positions, (positions == 0).cumsum(dim=1)).to(device)
     mask = Mask(Pattern("sliding_attention", size=30), tokens, tokens, aligned=True)
     states = [sample(device, dtype, 1, heads, 72, head_dim, seed=at) for at, heads in enumerate((4, 2, 2))]
-
-    def reference(*states: Tensor) -> Tensor:
-        output = F.scaled_dot_product_attention(*states, mask.visible().cpu(), scale=0.1, enable_gqa=True)
-        return output.transpose(1, 2)
-
+    reference = functools.partial(_attention, visible=mask.visible().cpu())
     leaves = [tensor.requires_grad_(trains) for tensor in states]
-    assert_same_function(lambda *states: attend(*states, mask, 0.1, 0.0), reference, leaves, dtype)
+    assert_same_function(lambda *states: attend(*states, mask, _SCALE, 0.0), reference, leaves, dtype)
 
 
 @SelfCheck

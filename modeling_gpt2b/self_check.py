@@ -16,6 +16,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,7 +58,7 @@ class SelfCheck:
                 f"GPT-2B's {self.name} failed its self-check on {device}, so plain PyTorch takes over ({reason})."
             )
 
-    def _run(self, key: tuple[torch.device, ...], outer: tuple["SelfCheck", ...], errors: list[Exception]) -> None:
+    def _run(self, key: tuple[Any, ...], outer: tuple["SelfCheck", ...], errors: list[Exception]) -> None:
         _this_thread.checking = (*outer, self)
         try:
             record = _record(self.name, key)
@@ -73,13 +74,13 @@ class SelfCheck:
                 record.touch()
 
 
-def _record(name: str, key: tuple[torch.device, ...]) -> Path | None:
+def _record(name: str, key: tuple[Any, ...]) -> Path | None:
     """The file that stands for a pass. Its name covers the code, the libraries and the processor."""
     try:
         if key[0].type == "cpu":
             from .cpu_runtime import cache_folder, toolchain
         elif key[0].type == "cuda":
-            from .gpu_runtime import cache_folder, toolchain  # type: ignore[assignment]
+            from .gpu_runtime import cache_folder, toolchain
         else:
             return None
         folder = cache_folder()
