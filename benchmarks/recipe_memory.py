@@ -44,7 +44,7 @@ def gpt2b(words: str) -> dict[str, Any]:
 
 
 def train(folder: Path, flags: str) -> dict[str, Any]:
-    shutil.rmtree(folder / "run", ignore_errors=True)  # or a run that differs only in memory flags would be resumed
+    shutil.rmtree(folder / "run", ignore_errors=True)  # or the run before would be resumed, or refuse this one
     return gpt2b(f"train --data {folder}/all.jsonl --cache-dir {folder} --output-dir {folder}/run {flags}")
 
 

@@ -12,7 +12,7 @@ from gpt2b_cli.options import print_report
 
 
 def train(context: typer.Context) -> None:
-    """Pretrain or fine-tune a model. Run the same command again to resume.
+    """Pretrain or fine-tune a model. Ctrl-C saves a checkpoint, and the same command resumes from it.
 
     \b
     gpt2b train (--model MODEL | --preset NAME) --data FILE... --output-dir DIR
@@ -23,6 +23,8 @@ def train(context: typer.Context) -> None:
       --weights W...          Mix the --data entries by these weights.
       --eval-data FILE...     Held-out data. Default: 5% of --data.
       --split-on TEXT         What separates documents in a text file, such as '\\n\\n'.
+      --user-column NAME      With --assistant-column: read two columns as a chat.
+      --ignore-columns NAME...  Columns not to read, such as a label that is a class.
       --set FIELD=VALUE       Override a config field; repeatable.
       --tokenizer NAME        Default: the model's own, or GPT-2's.
       --train-tokenizer SIZE  Train a tokenizer on the data.
@@ -32,7 +34,7 @@ def train(context: typer.Context) -> None:
       --lora                  Train an adapter, and merge it at the end.
       --low-memory            bf16 weights, 8-bit optimizer state, activation checkpointing.
       --ema                   Also export a moving average of the weights.
-      --overwrite             Replace another model or run in the output folder.
+      --overwrite             Replace another model or run in the output folder, once this one has saved.
       --json                  Print the results as JSON.
       --help-all              These and every TrainingArguments flag, such as --learning-rate.
     """
@@ -45,7 +47,7 @@ def train(context: typer.Context) -> None:
     job = training.Job(**take_fields(values, training.Job))
     arguments = training.GPT2BTrainingArguments(**values)
     atexit.register(_leave_process_group)
-    with contextlib.redirect_stdout(sys.stderr):  # Trainer prints its progress
+    with contextlib.redirect_stdout(sys.stderr):  # with --disable-tqdm, Trainer prints its log
         results = training.train(job, arguments, given=values)
     if arguments.process_index == 0:
         print_report({"model": arguments.output_dir} | results, as_json)

@@ -8,6 +8,7 @@ import re
 import sys
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ import xxhash
 from torch import Tensor
 
 from ..data import WindowCollator
+from ..provenance import weight_hash
 from .optimizers import local
 from .weights import has_adapter, without_adapter
 
+WEIGHTS, ADAPTER = "starting weights", "starting adapter"
 COLLATED_ROWS = 8
-_CHUNK = 1 << 22  # values of a weight that are in host memory at once
 
 
 def weights_fingerprints(model: Any) -> dict[str, str]:
@@ -31,27 +33,24 @@ def weights_fingerprints(model: Any) -> dict[str, str]:
     for module in model.modules():
         if hasattr(module, "lora_B") and not any(weight.any() for weight in module.lora_B.parameters()):
             blank |= {id(weight) for weight in module.lora_A.parameters()}
-    digests = {"starting weights": xxhash.xxh3_128(), "starting adapter": xxhash.xxh3_128()}
-    for name, weight in model.named_parameters():
-        digest = digests["starting adapter" if has_adapter(model) and weight.requires_grad else "starting weights"]
-        digest.update(f"{name}{tuple(weight.shape)}".encode())
-        if id(weight) not in blank and not weight.is_meta:
-            for chunk in local(weight.detach()).reshape(-1).split(_CHUNK):
-                digest.update(_bytes(chunk))
-    return {name: digest.hexdigest() for name, digest in digests.items()}
 
+    def hashed(name: str, weight: Tensor) -> int:
+        return 0 if id(weight) in blank or weight.is_meta else weight_hash(name, local(weight.detach()))
 
-def _bytes(tensor: Tensor) -> memoryview:
-    """Half precision is widened, so that a model is the same whichever dtype it was loaded in."""
-    tensor = tensor.cpu().float() if tensor.is_floating_point() and tensor.element_size() == 2 else tensor.cpu()
-    return tensor.contiguous().view(torch.uint8).numpy().data
+    weights, digests = dict(model.named_parameters()), {WEIGHTS: xxhash.xxh3_128(), ADAPTER: xxhash.xxh3_128()}
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for (name, weight), value in zip(weights.items(), pool.map(hashed, weights, weights.values()), strict=True):
+            part = ADAPTER if has_adapter(model) and weight.requires_grad else WEIGHTS
+            digests[part].update(f"{name}{tuple(weight.shape)}{value}".encode())
+    return {part: digest.hexdigest() for part, digest in digests.items()}
 
 
 def add_value(digest: Any, value: Any) -> None:
     """Hash a row, or any part of one, by its content."""
     if isinstance(value, Tensor):
         digest.update(repr(tuple(value.shape)).encode())
-        digest.update(_bytes(value.detach().reshape(-1)))
+        values = value.detach().cpu()
+        digest.update((values.double() if values.is_floating_point() else values).numpy().tobytes())
     elif isinstance(value, np.ndarray) and value.dtype != object:
         digest.update(repr(value.shape).encode())
         digest.update(value.tobytes())

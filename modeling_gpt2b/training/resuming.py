@@ -16,7 +16,7 @@ import xxhash
 from . import checkpoints
 from .arguments import GPT2BTrainingArguments
 from .batches import EpochBatches, seed_step
-from .fingerprints import data_fingerprint, describe, sampled_data_fingerprint, weights_fingerprints
+from .fingerprints import ADAPTER, WEIGHTS, data_fingerprint, describe, sampled_data_fingerprint, weights_fingerprints
 from .streams import Stream, endless_rows
 from .weights import has_adapter, holds_weights, is_pretrained, without_adapter
 
@@ -31,7 +31,6 @@ DECIDING_ARGUMENTS = """
 """
 INCIDENTAL_FIELDS = r"_.*|.*_token_id|transformers_version|architectures|auto_map|provenance|use_cache|dtype"
 INCIDENTAL_ADAPTER_FIELDS = r"base_model_name_or_path|revision|inference_mode|peft_version|auto_mapping|.*_modules"
-WEIGHTS, ADAPTER = "starting weights", "starting adapter"
 # Not compared where either side has None. A classifier's first batch sets its `problem_type`.
 MAY_BE_UNKNOWN = (WEIGHTS, ADAPTER, "problem_type")
 # Above this, a dataset that is read row by row is compared in the rows that the run reads.

@@ -177,6 +177,11 @@ def test_a_stream_resumes_from_a_checkpoint_that_holds_no_hash_of_it(tmp_path, b
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), 0)
 
 
+def hashed(value):
+    fingerprints.add_value(digest := xxhash.xxh3_128(), value)
+    return digest.digest()
+
+
 VALUES = st.recursive(
     st.integers() | st.text(max_size=3) | st.none(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=3),
@@ -186,12 +191,16 @@ VALUES = st.recursive(
 
 @given(VALUES, VALUES)
 def test_rows_have_one_hash_only_if_they_are_equal(first, second):
-    def hashed(value):
-        fingerprints.add_value(digest := xxhash.xxh3_128(), value)
-        return digest.digest()
-
     assert hashed(first) == hashed(copy.deepcopy(first))
     assert (hashed(first) == hashed(second)) == (first == second)
+
+
+@pytest.mark.parametrize("dtype", [torch.long, torch.bfloat16, torch.bool])
+def test_a_tensor_is_hashed_by_its_values_in_any_layout(dtype):
+    table = torch.eye(3).to(dtype)
+    for view in (table.T, table[0, 0], table[:1, 0], table[:0]):
+        assert hashed(view) == hashed(view.clone(memory_format=torch.contiguous_format))
+    assert hashed(table[:, 0]) != hashed(table[:, 1])
 
 
 @pytest.mark.parametrize("flags", [["--save-strategy", "no"], ["--save-steps", 4]], ids=str)
