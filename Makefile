@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 FLOORS = $(shell sed -nE '/^dependencies/,$$ s/.*"([a-z_]+)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
 SOURCE = modeling_gpt2b conversion hub_card gpt2b_cli
 GPU_TESTS = tests/gpu tests/training/test_less_memory.py tests/model/test_master_weights.py
-GPU_TESTS += tests/kernels/test_self_checks.py tests/kernels/test_quantized_fallback.py
+GPU_TESTS += tests/kernels/test_self_checks.py tests/kernels/test_quantized_fallback.py tests/model/test_changes_during_generation.py
 # With the dot-product instructions, and without them.
 ARM_CPUS ?= neoverse-n1 cortex-a72
 ARM_TESTS ?= tests/kernels/test_processors.py

@@ -12,7 +12,7 @@ from .cache import GrowingLayer, RingCache
 from .cpu_experts import MAX_PICKS
 from .cpu_graph import Graph
 from .ops import is_inference
-from .replaying import is_replayable
+from .replaying import ModelChanged, Snapshot, is_replayable
 from .versions import cache_field
 
 FEWEST_STEPS = 4  # recording takes about as long as these would gain
@@ -39,7 +39,7 @@ class ReplayedSteps:
     """The twin of `decoding.Steps`. It can also take several tokens in a step, and take the last ones back."""
 
     def __init__(self, model: Any, cache: Cache, mask: Tensor | None, last_positions: Tensor, most: int) -> None:
-        self.model, self.layers = model, cache.layers
+        self.model, self.cache, self.layers, self.snapshot = model, cache, cache.layers, Snapshot(model)
         self.slot = cache.get_seq_length()
         self.end = self.slot + most
         self.offsets = last_positions + 1 - self.slot  # from a slot to each row's position
@@ -49,7 +49,11 @@ class ReplayedSteps:
     def advance(self, tokens: Tensor, unfinished: Tensor, streamer: Any) -> Tensor | None:
         if streamer is not None:
             streamer.put(tokens)
-        return self.follow(tokens) if unfinished.any() else None
+        if not unfinished.any():
+            return None
+        if not self.snapshot.is_current():
+            raise ModelChanged
+        return self.follow(tokens)
 
     def follow(self, tokens: Tensor) -> Tensor:
         """The logits after one more token in each row."""
@@ -87,6 +91,11 @@ class ReplayedSteps:
                 layer.hold(self.slot)
         self.graphs.clear()
         rings.clear()
+
+    def hand_over(self) -> Cache:
+        """Stop replaying, and return the cache for the plain steps."""
+        self.finish()
+        return self.cache
 
     def _forward(self, tokens: Tensor, offsets: Tensor) -> Tensor:
         inputs = {"attention_mask": self.mask, "position_ids": offsets + self.ring.slot, **cache_field(self.ring)}

@@ -23,6 +23,7 @@ from transformers.generation import (
 from .cache import let_grow, static_capacity
 from .checks import past_context, wrong_mask_length
 from .gpu_decoding import GraphedSteps, can_graph, capturing
+from .replaying import ModelChanged
 from .versions import CACHE_NAME, cache_field
 
 try:
@@ -56,6 +57,13 @@ class Steps:
 
     def __init__(self, model: Any, cache: Cache, attention_mask: Tensor | None, last_positions: Tensor) -> None:
         self.model, self.cache, self.attention_mask, self.positions = model, cache, attention_mask, last_positions
+
+    @classmethod
+    def after(cls, model: Any, cache: Cache, prompt: dict[str, Any], fed: int = 0) -> "Steps":
+        """Steps that go on once the prompt, given as the model's inputs, and `fed` further tokens are in the cache."""
+        mask = prompt.get("attention_mask")
+        mask = None if mask is None else F.pad(mask, (0, fed), value=1)
+        return cls(model, cache, mask, prompt["position_ids"][:, -1:] + fed)
 
     def advance(self, tokens: Tensor, unfinished: Tensor, streamer: Any) -> Tensor | None:
         """Stream `tokens` and return the logits that follow them, or None if no row is unfinished."""
@@ -165,7 +173,11 @@ class DecodingMixin(GenerationMixin):
                 tokens = torch.where(unfinished, tokens, config._pad_token_tensor)
             ids = torch.cat((ids, tokens[:, None]), dim=1)
             unfinished = unfinished & ~stopping_criteria(ids, all_scores)
-            logits = steps.advance(tokens, unfinished, streamer)
+            try:
+                logits = steps.advance(tokens, unfinished, streamer)
+            except ModelChanged:  # by a processor, the streamer or another thread
+                steps = Steps.after(self, steps.hand_over(), model_kwargs, fed=ids.shape[1] - input_ids.shape[1] - 1)
+                logits = steps.advance(tokens, unfinished, None)
 
         steps.finish()
         if streamer is not None:
@@ -202,4 +214,4 @@ class DecodingMixin(GenerationMixin):
                     ids, None if speculate is True else speculate, self, cache, mask, positions, most
                 )
             return ReplayedSteps(self, cache, mask, positions, most)
-        return Steps(self, cache, mask, positions)
+        return Steps.after(self, cache, model_kwargs)

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
-from transformers.cache_utils import Cache
+from transformers.cache_utils import Cache, DynamicCache
 
 from .cache import RingCache
 from .checks import reading_no_values
 from .gpu_support import has_triton
 from .kernel_checks import cuda_graph
-from .replaying import ADAPTER_MODULES, is_replayable
+from .replaying import ADAPTER_MODULES, ModelChanged, Snapshot, is_replayable
 from .versions import cache_field
 
 FEWEST_STEPS = 4  # capturing takes about as long as these would
@@ -114,6 +114,7 @@ class GraphedSteps:
         self, model: Any, cache: Cache, mask: Tensor | None, last_positions: Tensor, keeps_cache: bool, most: int
     ) -> None:
         self.model, self.kept = model, cache if keeps_cache else None
+        self.snapshot = Snapshot(model)
         self.first = self.slot = cache.get_seq_length()
         self.end = self.first + most
         self._load([(layer.keys, layer.values) for layer in cache.layers], mask, last_positions + 1)
@@ -153,7 +154,8 @@ class GraphedSteps:
     def advance(self, tokens: Tensor, unfinished: Tensor, streamer: Any) -> Tensor | None:
         self.report.copy_(torch.stack((tokens, unfinished)), non_blocking=True)
         self.reported.record(torch.cuda.current_stream(tokens.device))
-        if self.slot < self.end:
+        # The check before the replay keeps it off freed memory. The one after it sees what the streamer did.
+        if self.slot < self.end and (replays := self.snapshot.is_current()):
             if self.slot == self.graph.cache.capacity:
                 self._grow()
             self.graph.tokens.copy_(tokens[:, None])
@@ -163,6 +165,8 @@ class GraphedSteps:
             streamer.put(self.report[0].clone())
         if self.slot == self.end or not self.report[1].any():
             return None
+        if not replays or (streamer is not None and not self.snapshot.is_current()):
+            raise ModelChanged
         self.slot += 1
         return logits
 
@@ -175,6 +179,20 @@ class GraphedSteps:
             for layer in old.cache.layers
         ]
         self._load(held, old.mask, old.positions)
+
+    def hand_over(self) -> Cache:
+        """Stop replaying, and return a cache for the plain steps. A step that was started ahead is left out."""
+        if self.kept is not None:
+            self.finish()
+            return self.kept
+        cache = DynamicCache(config=self.model.config)
+        for layer, ring in zip(cache.layers, self.graph.cache.layers, strict=True):
+            size = ring.get_max_length()
+            held = torch.arange(max(0, self.slot - size), self.slot, device=ring.keys.device) % size
+            layer.update(ring.keys[:, :, held], ring.values[:, :, held])
+            if layer.is_sliding:
+                layer.cumulative_length = self.slot
+        return cache
 
     def finish(self) -> None:
         if self.kept is not None and self.slot > self.first:

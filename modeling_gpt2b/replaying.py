@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from .backends import has_decoding_kernel
@@ -31,10 +32,55 @@ def is_replayable(model: Any, cache: Cache, mask: Tensor | None) -> bool:
     if "sliding_attention" in model.config.layer_types and mask is not None and (mask[:, 1:] < mask[:, :-1]).any():
         return False
     return (
-        all(
-            is_unhooked(module) and not module.training and type(module).__module__.startswith(_KNOWN_MODULES)
-            for module in model.modules()
-        )
+        all(is_unhooked(module) and not module.training for module in model.modules())
+        and all(map(_is_known, {type(module) for module in model.modules()}))
         and all(type(weight) is nn.Parameter and weight.device == device for weight in model.parameters())
         and has_decoding_kernel(device, model.dtype, model.config.head_dim)
     )
+
+
+def _is_known(kind: type[nn.Module]) -> bool:
+    """Whether the class is ours or a library's, with no `forward` patched in from elsewhere."""
+    return all(str(getattr(part, "__module__", "")).startswith(_KNOWN_MODULES) for part in (kind, kind.forward))
+
+
+class ModelChanged(Exception):
+    """Raised in place of logits from a recording that no longer matches the model."""
+
+
+class Snapshot:
+    """All that a recording takes for granted: each module's class, attributes, hooks and tensors.
+
+    It also keeps the weights' memory alive, since another thread may cast the model while a step is running.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.modules = list(model.modules())
+        self.classes = list({type(module) for module in self.modules})
+        self.tensors = [*model.parameters(), *model.buffers()]
+        self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
+        self.storages = [tensor.untyped_storage() for tensor in self.tensors]
+        attributes = [vars(each) for each in (model.config, *self.modules)]
+        inner = (value for each in attributes for value in each.values() if isinstance(value, dict | list | set))
+        self.containers = [
+            *attributes,
+            *inner,
+            every_module._global_forward_hooks,
+            every_module._global_forward_pre_hooks,
+        ]
+        self.contents, self.facts = [container.copy() for container in self.containers], self._facts()
+
+    def _facts(self) -> list[list[Any]]:
+        return [
+            list(map(type, self.modules)),
+            [kind.forward for kind in self.classes],
+            list(map(Tensor.data_ptr, self.tensors)),
+            [tensor._version for tensor in self.versioned],
+        ]
+
+    def is_current(self) -> bool:
+        """Containers compare their items by identity first, so this is quick where nothing has changed."""
+        try:
+            return self.containers == self.contents and self._facts() == self.facts
+        except (RuntimeError, ValueError):  # Two tensors or arrays were compared, so one has been replaced.
+            return False

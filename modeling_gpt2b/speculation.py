@@ -68,6 +68,8 @@ class ModelDrafter:
         self.misses = self.rest = 0
 
     def guess(self, text: list[int]) -> list[int]:
+        if not self.steps.snapshot.is_current():
+            return []
         if self.rest:
             self.rest -= 1
             return []
