@@ -1,5 +1,6 @@
 """When a recorded decoding step, on any device, does all that calling the model would."""
 
+from itertools import filterfalse
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from .ops import is_unhooked
 
 ADAPTER_MODULES = ("peft.tuners.lora.layer",)
 _KNOWN_MODULES = (__name__.rpartition(".")[0] + ".", "torch.nn.modules.", "transformers.activations", *ADAPTER_MODULES)
+_CONTAINERS = (dict, list, set)
 
 
 def is_replayable(model: Any, cache: Cache, mask: Tensor | None) -> bool:
@@ -57,18 +59,20 @@ class Snapshot:
     def __init__(self, model: Any) -> None:
         self.modules = list(model.modules())
         self.classes = list({type(module) for module in self.modules})
-        self.tensors = [*model.parameters(), *model.buffers()]
+        held = (
+            tensor
+            for module in self.modules
+            for part in (module._parameters, module._buffers)
+            for tensor in part.values()
+        )
+        self.tensors = [tensor for tensor in held if tensor is not None]
         self.versioned = [tensor for tensor in self.tensors if not tensor.is_inference()]
         self.storages = [tensor.untyped_storage() for tensor in self.tensors]
-        attributes = [vars(each) for each in (model.config, *self.modules)]
-        inner = (value for each in attributes for value in each.values() if isinstance(value, dict | list | set))
-        self.containers = [
-            *attributes,
-            *inner,
-            every_module._global_forward_hooks,
-            every_module._global_forward_pre_hooks,
-        ]
-        self.contents, self.facts = [container.copy() for container in self.containers], self._facts()
+        containers = [vars(each) for each in (model.config, *self.modules)]
+        containers += [value for each in containers for value in each.values() if isinstance(value, _CONTAINERS)]
+        containers += [every_module._global_forward_hooks, every_module._global_forward_pre_hooks]
+        self.empty, self.filled = list(filterfalse(None, containers)), list(filter(None, containers))  # most are empty
+        self.contents, self.facts = [container.copy() for container in self.filled], self._facts()
 
     def _facts(self) -> list[list[Any]]:
         return [
@@ -81,6 +85,6 @@ class Snapshot:
     def is_current(self) -> bool:
         """Containers compare their items by identity first, so this is quick where nothing has changed."""
         try:
-            return self.containers == self.contents and self._facts() == self.facts
+            return not any(self.empty) and self.filled == self.contents and self._facts() == self.facts
         except (RuntimeError, ValueError):  # Two tensors or arrays were compared, so one has been replaced.
             return False
