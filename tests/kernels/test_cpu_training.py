@@ -15,6 +15,7 @@ from torch import nn
 
 from modeling_gpt2b import loss, ops, tiled_attention, training_ops
 from modeling_gpt2b.configuration_gpt2b import DROPOUTS
+from modeling_gpt2b.self_check import SelfCheck
 
 cpu_training = pytest.importorskip("modeling_gpt2b.cpu_training", exc_type=ImportError)
 # The products that AMD's CPUs, Intel's with bfloat16 instructions and those without them get.
@@ -27,6 +28,7 @@ def kernels_take_tiny_sizes():
         for name in ("FEWEST_ROWS", "FEWEST_MULTIPLICATIONS", "FEWEST_DROPPED"):
             patch.setattr(training_ops, name, 1)
         patch.setattr(cpu_training, "_FEWEST_OWN_ROWS", 1)
+        patch.setattr(SelfCheck, "passes", lambda *_: True)  # Some tests count the kernels' calls.
         yield
 
 

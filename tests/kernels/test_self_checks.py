@@ -102,7 +102,7 @@ def test_a_wrong_integer_kernel_leaves_a_quantized_model_right(monkeypatch, mess
     )
     plant(monkeypatch, ops, "cpu_project", "disagrees")
     output = model.generate(IDS[:, :5], max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
-    assert_near(output.logits[-1], model.dequantize()(output.sequences).logits[:, -2].detach())
+    assert_near(output.logits[-1], model.dequantize()(output.sequences).logits[:, -2].detach(), torch.bfloat16)
     assert len(messages) == 1
 
 

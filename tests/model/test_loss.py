@@ -27,7 +27,7 @@ def train(model, folder, data=UNEVEN, trainer=(), **options):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("chunk", [7, 512])
 def test_the_fused_loss_equals_the_plain_one_across_chunks(tied, chunk, monkeypatch):
-    monkeypatch.setitem(loss._CHUNK_ROWS, "cpu", chunk)
+    monkeypatch.setitem(loss.CHUNK_ROWS, "cpu", chunk)
     model, labels = tiny_model(tie_word_embeddings=tied), torch.stack([row["labels"] for row in UNEVEN])
     expected = gradients(model, input_ids=IDS, labels=labels)
     assert_close(expected["loss"], F.cross_entropy(model(IDS).logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten()))
