@@ -17,7 +17,7 @@ from .encoding import Encoder
 from .options import DataError, Tally
 from .sources import Source
 
-CACHE_VERSION = 3  # raise it whenever the same input would give other files
+CACHE_VERSION = 4  # raise it whenever the same input would give other files
 FLUSH_TOKENS = 1 << 18
 
 

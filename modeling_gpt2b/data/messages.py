@@ -1,9 +1,9 @@
 """Messages and tools, from the forms that people store to the one that chat templates read."""
 
-import json
 from typing import Any
 
 from .options import DataError
+from .values import JSON, json_text, number_as_text, without_nan
 
 Message = dict[str, Any]
 
@@ -30,10 +30,14 @@ def is_false(value: Any) -> bool:
     return str(value).strip().lower() in ("false", "0", "0.0", "no")
 
 
+def is_true(value: Any) -> bool:
+    return str(value).strip().lower() in ("true", "1", "1.0", "yes")
+
+
 def read_text(value: Any, what: str) -> str:
-    if value is None:
-        return ""
     if not isinstance(value, str):
+        if without_nan(value) is None:
+            return ""
         raise DataError(f"{what!r} must hold text, not {type(value).__name__} ({str(value)[:60]}).")
     if not value.isascii():
         try:
@@ -92,7 +96,7 @@ def has_reasoning(message: Message) -> bool:
 def _parsed(value: Any, what: str) -> Any:
     """Tables, and OpenAI's tool calls, hold JSON as text."""
     try:
-        return (json.loads(value) if value.strip() else None) if isinstance(value, str) else value
+        return (JSON.decode(value) if value.strip() else None) if isinstance(value, str) else value
     except (RecursionError, ValueError) as error:
         raise DataError(f"the {what} are not valid JSON ({error}).") from None
 
@@ -105,7 +109,7 @@ def _take(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
 def _read_message(value: Any, number: int) -> Message:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = _parsed(value, "messages")
-    given = {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
+    given = {key.strip().lower(): without_nan(item) for key, item in value.items()} if isinstance(value, dict) else {}
     fields = {key: item for key, item in given.items() if item is not None}
     speaker = str(_take(fields, ("role", "from"))).strip().lower()
     role = ROLES.get(speaker)
@@ -140,12 +144,12 @@ def _read_content(content: Any, role: str) -> tuple[str, str]:
         return read_text(content, "content"), ""
     parts = content if isinstance(content, list) else [content]
     if role == "tool" and not all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in parts):
-        return read_text(json.dumps(content, ensure_ascii=False), "content"), ""  # a result that was left an object
+        return read_text(json_text(content), "content"), ""  # a result that was left an object
     texts: list[str] = []
     thoughts: list[str] = []
     for part in parts:
         if not isinstance(part, dict):
-            texts.append(read_text(str(part) if type(part) in (int, float) else part, "content"))
+            texts.append(read_text(number_as_text(part), "content"))
             continue
         kind = part.get("type") or ("text" if "text" in part else None)
         if not isinstance(kind, str):
@@ -155,7 +159,7 @@ def _read_content(content: Any, role: str) -> tuple[str, str]:
         text = next((part[name] for name in (kind, "text", "content", "value") if part.get(name) is not None), None)
         if text is None:
             raise DataError(f"a part of a message needs a 'text'; found {str(part)[:100]}.")
-        (texts if kind in _TEXT_PARTS else thoughts).append(read_text(text, "content"))
+        (texts if kind in _TEXT_PARTS else thoughts).append(read_text(number_as_text(text), "content"))
     return "".join(texts), "".join(thoughts)
 
 
@@ -170,5 +174,5 @@ def _read_call(value: Any) -> dict[str, Any]:
     arguments = _parsed(function.get("arguments") or function.get("parameters"), what) or {}
     if not isinstance(arguments, dict):
         raise DataError(f"the {what} must be a JSON object, not {str(arguments)[:60]}.")
-    identity = {"id": str(call["id"])} if call.get("id") not in (None, "") else {}
+    identity = {"id": str(call["id"])} if without_nan(call.get("id")) not in (None, "") else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -19,7 +19,7 @@ def option(default: Any, description: str) -> Any:
 @dataclass
 class ReadOptions:
     format: str = option(
-        "auto", "Read every file as text, json, csv, tsv, plain-tsv or parquet, whatever its extension."
+        "auto", "Read every file as text, json, jsonl, csv, tsv, plain-tsv or parquet, whatever its extension."
     )
     encoding: str = option("utf-8-sig", "Encoding of text, JSON, CSV and TSV files.")
     split_on: str | None = option(None, r"Text that separates documents in a text file, such as '\n\n'.")
@@ -33,9 +33,10 @@ class ReadOptions:
     ignore_columns: list[str] | None = field(default=None, metadata={"help": "Columns not to read, such as label."})
 
     def __post_init__(self) -> None:
-        if self.format not in ("auto", "text", "json", "csv", "tsv", "plain-tsv", "parquet"):
+        self.format = {"ndjson": "jsonl", "txt": "text"}.get(self.format.lower(), self.format.lower())
+        if self.format not in ("auto", "text", "json", "jsonl", "csv", "tsv", "plain-tsv", "parquet"):
             raise DataError(
-                f"Unknown format {self.format!r}. Choose text, json (also for JSON Lines), csv, tsv, "
+                f"Unknown format {self.format!r}. Choose text, json, jsonl, csv, tsv, "
                 "plain-tsv (where quotes are text) or parquet."
             )
         if self.max_documents is not None and self.max_documents < 1:

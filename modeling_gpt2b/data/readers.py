@@ -20,10 +20,11 @@ from .columns import Columns, Layout, from_arrow
 from .examples import Example, Place, Text
 from .options import DataError, ReadOptions
 from .tokenizing import word_boundary
+from .values import JSON, is_blank
 
 BLOCK = 1 << 16
 TITLE_ROWS = 20  # how far down a table's header may be
-FORMATS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
+FORMATS = {".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet"}
 DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -41,8 +42,11 @@ class NotText(DataError):
 
 def read_file(path: Path, options: ReadOptions, columns: Columns) -> Iterator[Example]:
     suffix = path.suffix.lower()
-    inner_suffix = path.with_suffix("").suffix.lower() if suffix in DECOMPRESSORS else suffix
-    kind = FORMATS.get(inner_suffix, "text") if options.format == "auto" else options.format
+    inner = path.with_suffix("") if suffix in DECOMPRESSORS else path
+    if inner.suffix.lower() == ".txt":  # Notepad adds it to any name
+        inner = inner.with_suffix("")
+    by_name = FORMATS.get(inner.suffix.lower(), "text")
+    kind = by_name if options.format == "auto" else options.format
     name = str(path)
     try:
         with DECOMPRESSORS[suffix](path) if suffix in DECOMPRESSORS else path.open("rb") as raw:
@@ -53,8 +57,8 @@ def read_file(path: Path, options: ReadOptions, columns: Columns) -> Iterator[Ex
             blocks = _blocks(stream, name, whole_lines=kind != "text")
             if kind == "text":
                 yield from _read_text(blocks, name, options.split_on)
-            elif kind == "json":
-                yield from _read_json(blocks, name, columns, is_lines=inner_suffix in (".jsonl", ".ndjson"))
+            elif kind in ("json", "jsonl"):
+                yield from _read_json(blocks, name, columns, is_lines="jsonl" in (kind, by_name))
             else:
                 yield from _read_table(blocks, name, columns, kind)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
@@ -119,8 +123,11 @@ def _read_json(blocks: Iterator[str], name: str, columns: Columns, is_lines: boo
                 "file .jsonl."
             )
         if len(keys) == 1:  # {"data": [...]}
+            shared = {key: value for key, value in row.items() if key != keys[0] and not is_blank(value)}
             for number, item in enumerate(row[keys[0]], 1):
-                yield from columns.examples(item, Place(name, number, f"line {line}, item"))
+                yield from columns.examples(
+                    columns.with_shared(item, shared), Place(name, number, f"line {line}, item")
+                )
         else:
             yield from columns.examples(row, Place(name, line))
 
@@ -150,7 +157,7 @@ def _list_as_row(name: str, line: int) -> DataError:
 
 def _json_values(blocks: Iterator[str], name: str) -> Iterator[tuple[int, Any, bool]]:
     """The items of a JSON array, or values that follow one another as in JSON Lines: (line, value, is an item)."""
-    decode = json.JSONDecoder().raw_decode
+    decode = JSON.raw_decode
     held, start, line, in_array = "", 0, 1, False
     array_line, has_rows = 0, False
     while True:
@@ -194,6 +201,9 @@ def _read_table(blocks: Iterable[str], name: str, columns: Columns, kind: str) -
     if not "".join(top).strip():
         return
     header_line, delimiter, header = _find_header(top, name, columns, delimiters)
+    for number, line in enumerate(top[: header_line - 1], 1):
+        if line.strip(delimiters + ' "\n') and not line.startswith("sep="):
+            columns.tally.skip("a title row above the header", Place(name, number))
     reader = csv.reader(
         itertools.chain(top[header_line:], lines),
         delimiter=delimiter if delimiter in top[header_line - 1] else "\0",  # in a lone column, commas are text
@@ -204,7 +214,9 @@ def _read_table(blocks: Iterable[str], name: str, columns: Columns, kind: str) -
     place = Place(name, header_line + 1)
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells) and cells != header:
+            if cells == header:
+                columns.tally.skip("a row that repeats the header", place)
+            elif any(cell.strip() for cell in cells):
                 if len(cells) < len(header) or any(cell.strip() for cell in cells[len(header) :]):
                     raise csv.Error(f"{len(cells)} cells under a header of {len(header)}")
                 # Many tab-separated files are written without quoting, and then a quote swallows the rows after it.
@@ -223,23 +235,61 @@ def _read_table(blocks: Iterable[str], name: str, columns: Columns, kind: str) -
 
 def _find_header(top: list[str], name: str, columns: Columns, delimiters: str) -> tuple[int, str, list[str]]:
     """The header is the first line that names a wanted column, under whichever delimiter makes it do so."""
-    for (number, line), delimiter in itertools.product(enumerate(top, 1), delimiters):
-        header = next(csv.reader([line.rstrip("\n")], delimiter=delimiter), [])
-        if layouts := columns.find(header):
-            names = [cell.strip().lower() for cell in header]
-            for column in itertools.chain.from_iterable(layout.columns.values() for layout in layouts):
-                if names.count(column.strip().lower()) > 1:
-                    raise DataError(f"{name}, line {number}: two columns are named {column!r}. Rename one.")
-            while not header[-1].strip():
-                header.pop()
-            return number, delimiter, header
-    raise columns.missing(re.split(f"[{delimiters}]", top[0].strip()), Place(name, 1))
+    tables = {delimiter: [_cells(line, delimiter) for line in top] for delimiter in delimiters}
+    advice = ""
+    for index, (delimiter, rows) in itertools.product(range(len(top)), tables.items()):
+        header = rows[index]
+        if not columns.find(header) or (len(header) == 1 and _is_title(index, tables.values(), columns)):
+            continue
+        if _is_within_table(index, rows, columns):
+            advice = f" If line {index + 1} is the header, remove the rows above it."
+            break
+        names = [cell.strip().lower() for cell in header]
+        for column in columns.readable(header):
+            if names.count(column.strip().lower()) > 1:
+                raise DataError(f"{name}, line {index + 1}: two columns are named {column!r}. Rename one.")
+        return index + 1, delimiter, header
+    raise columns.missing(re.split(f"[{delimiters}]", top[0].strip()), Place(name, 1), advice)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter), [])
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _is_title(index: int, tables: Iterable[list[list[str]]], columns: Columns) -> bool:
+    """Whether a lone word such as Conversations stands above a wider table with a header of its own."""
+    below = ([row for row in rows[index + 1 :] if row][:2] for rows in tables)
+    headers = (rows[0] for rows in below if len(rows) == 2 and len(rows[0]) >= len(rows[1]) > 1)
+    return any(columns.find(header) and _could_be_names(header) for header in headers)
+
+
+def _is_within_table(index: int, rows: list[list[str]], columns: Columns) -> bool:
+    """Whether a table began above this row, which then only happens to hold a word such as "text".
+
+    Titles are narrower than their table, or an empty row sets them apart. One wide title is told by what it holds.
+    """
+    row = rows[index]
+    wide = [above for above in rows[:index] if len(above) >= len(row) and sum(map(bool, above)) > 1]
+    if not index or (not rows[index - 1] and any(rows[index + 1 : index + 2]) and _could_be_names(row)):
+        return False
+    if not wide:
+        return len(row) == 1 and sum(map(bool, rows[:index])) > 2  # a lone column is no wider than its titles
+    is_surely_header = len(row) == 1 or len(columns.readable(row)) > 1
+    return len(wide) > 1 or not (is_surely_header or (_could_be_names(row) and not _could_be_names(wide[0])))
+
+
+def _could_be_names(cells: list[str]) -> bool:
+    """Numbers and dates begin with a digit, and a sentence goes on with a space after its comma."""
+    return not any(cell[:1].isdigit() or cell[:1].isspace() for cell in cells)
 
 
 def _read_parquet(raw: Any, name: str, columns: Columns) -> Iterator[Example]:
     table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
     names = table.schema_arrow.names
-    wanted = {column for layout in columns.find(names) for column in layout.columns.values()}
+    wanted = columns.readable(names)
     if not wanted:
         raise columns.missing(names, Place(name, 1, "row"))
     for column in names:
@@ -247,7 +297,14 @@ def _read_parquet(raw: Any, name: str, columns: Columns) -> Iterator[Example]:
             columns.tally.leave_unused(column)
     size = sum(table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups))
     count = min(max(64 * BLOCK * table.metadata.num_rows // max(size, 1), 1), 256)  # fewer where rows are long
-    batches = table.iter_batches(count, columns=[column for column in names if column in wanted])
-    rows = itertools.chain.from_iterable(batch.to_pylist(maps_as_pydicts="lossy") for batch in batches)
+    batches = table.iter_batches(count, columns=wanted)
+    rows = itertools.chain.from_iterable(map(_rows_of_batch, batches))
     for number, row in enumerate(rows, 1):
         yield from columns.examples(from_arrow(row), Place(name, number, "row"))
+
+
+def _rows_of_batch(batch: pyarrow.RecordBatch) -> list[dict[str, Any]]:
+    for index, field in enumerate(batch.schema):
+        if field.type == pyarrow.float32():  # widened directly, 0.1 would become 0.10000000149011612
+            batch = batch.set_column(index, field.name, batch[index].cast("string").cast("float64"))
+    return batch.to_pylist(maps_as_pydicts="lossy")

@@ -10,10 +10,11 @@ import pyarrow
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
+from data_files import read, texts, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modeling_gpt2b.data import DataError, ReadOptions, Source, readers
+from modeling_gpt2b.data import DataError, readers
 from modeling_gpt2b.data.options import Tally
 
 TEXTS = ["plain", 'with, a comma; and "quotes"', "two\nlines", "NA", "007", "灯塔 é"]
@@ -25,20 +26,6 @@ def table(delimiter=",", header=("id", "text")):
     out = io.StringIO()
     csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([header, *(row.values() for row in ROWS)])
     return out.getvalue()
-
-
-def read(*paths, tally=None, **options):
-    return list(Source(paths, ReadOptions(**options)).examples(tally or Tally()))
-
-
-def texts(*paths, **options):
-    return [example.text for example in read(*paths, **options)]
-
-
-def write(folder, name, content):
-    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder / name
 
 
 FILES = {

@@ -1,13 +1,11 @@
 """Rows as people have them."""
 
-import csv
 import json
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 from chats import Trained, assistant, call, jsonl, templated, tool, user
 from checkpoints import our_model, saved
+from data_files import write_csv, write_parquet
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -94,20 +92,6 @@ ROWS = {
         2,
     ),
 }
-
-
-def write_csv(folder, *rows):
-    with (folder / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.DictWriter(file, rows[0])
-        writer.writeheader()
-        for row in rows:
-            writer.writerow({k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in row.items()})
-    return folder / "rows.csv"
-
-
-def write_parquet(folder, *rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "rows.parquet")
-    return folder / "rows.parquet"
 
 
 @pytest.mark.parametrize("name", ROWS)
