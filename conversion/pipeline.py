@@ -10,11 +10,14 @@ import psutil
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from modeling_gpt2b.by_products import by_products, replacement_notes, signed
+from modeling_gpt2b.file_names import matching, weight_files
 from modeling_gpt2b.folders import check_output_folder, output_folder, remove_abandoned, staged_folder
 from modeling_gpt2b.model_card import write_card
-from modeling_gpt2b.provenance import as_record
+from modeling_gpt2b.provenance import as_record, stored_checksums, stored_steps
 from modeling_gpt2b.quantization import FORMATS, GPT2BQuantizationConfig
 from modeling_gpt2b.saving import complete_checkpoint
+from modeling_gpt2b.stored_files import read_json
 
 from .companions import (
     check_tokenizer,
@@ -78,7 +81,7 @@ def convert(
         key_value_heads: Pool key and value heads; see `pool_key_value_heads`.
         experts, experts_per_token: Turn each MLP into experts; see `upcycle_to_experts`.
         verify: Load both models at the end, and compare their logits, tokenizers and generation configs.
-        overwrite: Replace the model that `destination` holds. Its other files stay.
+        overwrite: Replace the model that `destination` holds, and what was made from it. Other files stay.
     """
     to = to.lower().replace("-", "_")
     _check_options(to, quantize, context, rope_type, experts, experts_per_token)
@@ -116,18 +119,38 @@ def convert(
         notes=list(opened.notes),
     )
 
+    is_in_place = Path(source).expanduser().exists() and Path(source).expanduser().resolve().is_relative_to(
+        folder.resolve()
+    )
     if to == "gguf":
         remove_abandoned(folder)
+        if not is_file and not is_in_place:
+            _refuse_second_model(folder, opened)
         with staged_folder(folder) if is_file else output_folder(folder, overwrite, stale="") as staging:
             _write_gguf(opened, model, text, staging, quantize or stored_as, result, is_file)
         return result
-    with output_folder(folder, overwrite) as staging:
+    removed = [] if is_in_place else by_products(folder)
+    with output_folder(folder, overwrite, also=removed) as staging:
         _write_transformers(opened, model, text, staging, stored_as if dtype else None, quantize, verify, result)
         copy_legal_files(legal_files(opened), staging, folder)
         if verify and opened.config is not None:
             must_agree = context is None and key_value_heads is None and quantize is None
             result.max_logit_difference = compare_models(opened, staging, stored_as, parameters, must_agree)
+    result.notes += replacement_notes(folder, removed, renewed=())
     return result
+
+
+def _refuse_second_model(folder: Path, source: Source) -> None:
+    """A GGUF file replaces no safetensors, so those in its folder must be of the same model."""
+    if not matching(weight_files(), (path.name for path in folder.glob("*"))):
+        return
+    held = read_json(folder / "config.json").get("provenance") if (folder / "config.json").is_file() else None
+    checksums = stored_checksums(getattr(source.config, "provenance", None))
+    if not held or stored_steps(held) != source.model.steps or checksums not in ({}, stored_checksums(held)):
+        raise FileExistsError(
+            f"{folder} holds another model, which a GGUF file would not replace. Name another folder, or a file such "
+            f"as {folder / 'NAME.gguf'}."
+        )
 
 
 def _check_options(
@@ -239,5 +262,5 @@ def _write_gguf(
     copy_legal_files(legal, staging, result.path.parent, prefix)
     terms = [path.read_text("utf-8-sig", errors="replace") for path in legal.values()]
     text, notes = modelfile(result.path.name, vocabulary, generation, model.config.max_position_embeddings, terms)
-    (staging / f"{prefix}Modelfile").write_text(text, encoding="utf-8", newline="\n")
+    (staging / f"{prefix}Modelfile").write_text(signed(text), encoding="utf-8", newline="\n")
     result.notes += notes

@@ -9,6 +9,7 @@ from huggingface_hub import ModelCard
 from transformers import AutoConfig, PreTrainedConfig
 from yaml import YAMLError
 
+from modeling_gpt2b.adapters import MERGE_ADVICE
 from modeling_gpt2b.folders import finish_save
 from modeling_gpt2b.pretrained import fetch, has_file, has_tokenizer, model_name
 from modeling_gpt2b.provenance import Step, stored_steps
@@ -48,7 +49,7 @@ def open_source(source: str | os.PathLike[str], num_heads: int | None = None) ->
         finish_save(file.parent)
     folder = str(path.parent) if file else model_name(source)
     if (file is None or file.stem == "adapter_model") and has_file(folder, "adapter_config.json"):
-        raise ValueError(f"{folder} holds an adapter. Merge it with merge_and_unload(), save that, and convert it.")
+        raise ValueError(f"{folder} holds an adapter. {MERGE_ADVICE}")
     fields = _config_fields(folder)
     if "model_type" in fields:
         opened = open_weights(folder, fields, file)

@@ -12,6 +12,7 @@ While the files move, config.json is a notice that no loader accepts. The real o
 
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -48,13 +49,15 @@ def check_output_folder(folder: str | os.PathLike[str], overwrite: bool = False)
 
 
 @contextmanager
-def output_folder(folder: str | os.PathLike[str], overwrite: bool = False, stale: str = MODEL_FILES) -> Iterator[Path]:
-    """`check_output_folder`, then `staged_folder`. Overwriting replaces the model's files and keeps all others."""
+def output_folder(
+    folder: str | os.PathLike[str], overwrite: bool = False, stale: str = MODEL_FILES, also: Collection[str] = ()
+) -> Iterator[Path]:
+    """`check_output_folder`, then `staged_folder`. Overwriting removes the model's files, and those named in `also`."""
     path = check_output_folder(folder, overwrite)
     remove_abandoned(path)
     # Where there is no model, a file such as vocab.txt is the user's own.
     holds_model = matching(f"{weight_files()}|{ADAPTER_FILES}", (entry.name for entry in path.glob("*")))
-    with staged_folder(path, stale if holds_model else "") as staging:
+    with staged_folder(path, "|".join([stale if holds_model else "", *map(re.escape, also)]).strip("|")) as staging:
         yield staging
 
 

@@ -11,6 +11,7 @@ from huggingface_hub import is_offline_mode, try_to_load_from_cache
 from torch import nn
 from transformers.modeling_utils import load_state_dict
 
+from .adapters import check_base
 from .configuration_gpt2b import GPT2BConfig
 from .folders import UNFINISHED, is_unfinished
 from .hub_files import find_file
@@ -115,6 +116,11 @@ class LoadingMixin(Base):
             # PEFT records this as an adapter's base, which must be found from any working directory.
             model.name_or_path = os.path.abspath(model.name_or_path)
         return loaded
+
+    def load_adapter(self, peft_model_id: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        if peft_model_id is not None:
+            check_base(Path(peft_model_id, (kwargs.get("adapter_kwargs") or {}).get("subfolder") or ""), self)
+        return super().load_adapter(peft_model_id, *args, **kwargs)
 
     @classmethod
     def _load_pretrained_model(

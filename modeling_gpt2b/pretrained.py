@@ -9,6 +9,7 @@ from huggingface_hub import is_offline_mode, try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import is_peft_available
 
+from .adapters import MERGE_ADVICE
 from .configuration_gpt2b import GPT2BConfig
 from .file_names import VOCABULARY_FILES
 from .folders import finish_save
@@ -142,7 +143,7 @@ def load_config(name: str | os.PathLike[str]) -> GPT2BConfig:
     name = model_name(name)
     if not has_file(name, "config.json"):
         if has_file(name, "adapter_config.json"):
-            raise ValueError(f"{name} holds an adapter. Give the merged model, which PEFT's merge_and_unload() makes.")
+            raise ValueError(f"{name} holds an adapter. {MERGE_ADVICE}")
         raise FileNotFoundError(f"{name} has no config.json, so it is not a model's folder.")
     model_type = read_json(fetch(name, "config.json")).get("model_type")
     if model_type != GPT2BConfig.model_type:

@@ -3,24 +3,24 @@
 import json
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.training_args import OptimizerNames
 
+from ..by_products import CURVE, RESULTS
 from ..data import PreparedData
-from ..file_names import MODEL_FILES
-from ..folders import output_folder
 from ..model_card import write_adapter_card
 from ..uploading import upload_model
 from .checkpoints import naming_write_errors
+from .destination import export_folder, model_stamp
 from .job import Job
+from .progress import say
 from .trainer import GPT2BTrainer
-from .weights import without_adapter
-
-CURVE, RESULTS = "loss_curve.png", "training_results.json"
+from .weights import merge_adapter, without_adapter
 
 
 def export(trainer: GPT2BTrainer, job: Job, data: PreparedData, build_model: Callable[[], Any]) -> dict[str, Any]:
@@ -38,7 +38,11 @@ def export(trainer: GPT2BTrainer, job: Job, data: PreparedData, build_model: Cal
     for name in [name for name in rows if name.startswith("Held-out") and "before" not in name]:
         del (rows if args.eval_with_ema else average_rows)[name]
     # Every process takes part in gathering the weights, and only the first one writes.
-    staged = output_folder(folder, True, f"{MODEL_FILES}|ema|adapter") if args.should_save else nullcontext(folder)
+    files: dict[str, Path] = {}
+    staged: AbstractContextManager[Path] = nullcontext(folder)
+    if args.should_save:
+        has_checkpoint = (folder / f"checkpoint-{trainer.state.global_step}").is_dir()
+        staged = export_folder(folder, _may_replace(trainer, job), has_checkpoint, files, partial(say, args))
     with naming_write_errors(folder), staged as staging:
         outputs = {staging: rows} | ({staging / "ema": average_rows} if args.ema else {})
         for target, details in outputs.items():
@@ -53,11 +57,17 @@ def export(trainer: GPT2BTrainer, job: Job, data: PreparedData, build_model: Cal
                 _merge_adapter(trainer, build_model, target, details)
             (staging / RESULTS).write_text(json.dumps(results | {"log": trainer.state.log_history}, indent=1))
             _draw_curve(trainer.state.log_history, staging / CURVE)
-            files = {path.name: folder / path.name for path in staging.iterdir() if path.is_file()}
     if args.push_to_hub and args.should_save:
         upload_model(files, str(trainer.hub_model_id), token=args.hub_token, revision=args.hub_revision)
     trainer.parallel.wait()
     return results
+
+
+def _may_replace(trainer: GPT2BTrainer, job: Job) -> bool:
+    folder = Path(trainer.args.output_dir)
+    # To push a checkpoint, `Trainer` copies its weights into the output folder.
+    holds_pushed_copy = trainer.args.push_to_hub and (trainer.steps_trained > 0 or not (folder / RESULTS).exists())
+    return job.overwrite or holds_pushed_copy or trainer.checkpoint_notes.get("replaces") == model_stamp(folder)
 
 
 def _results(trainer: GPT2BTrainer, data: PreparedData) -> dict[str, Any]:
@@ -107,7 +117,7 @@ def _merge_adapter(trainer: GPT2BTrainer, build_model: Callable[[], Any], folder
 
     for weight in () if trainer.args.is_sharded else trainer.model.parameters():
         weight.data = torch.empty(0, device=weight.device)  # both copies may not fit
-    merged = PeftModel.from_pretrained(build_model(), folder / "adapter", torch_device="cpu").merge_and_unload()
+    merged = merge_adapter(PeftModel.from_pretrained(build_model(), folder / "adapter", torch_device="cpu"))
     merged.generation_config = trainer.model.generation_config
     merged.record_training(rows)
     merged.save_pretrained(folder)

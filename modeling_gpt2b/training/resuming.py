@@ -33,6 +33,13 @@ INCIDENTAL_FIELDS = r"_.*|.*_token_id|transformers_version|architectures|auto_ma
 INCIDENTAL_ADAPTER_FIELDS = r"base_model_name_or_path|revision|inference_mode|peft_version|auto_mapping|.*_modules"
 # Not compared where either side has None. A classifier's first batch sets its `problem_type`.
 MAY_BE_UNKNOWN = (WEIGHTS, ADAPTER, "problem_type")
+# What to say where the stored value is a hash, which would tell the user nothing.
+HASHED_FACTS = {
+    "data": "its data was other tokens than this run's (changed rows or reading options cause that, and so does "
+    "another tokenizer, chat template, window length, held-out share or collator)",
+    "the base model": "the base model has other weights",
+    "the set of trained weights": "the set of trained weights differs, since others are frozen",
+}
 # Above this, a dataset that is read row by row is compared in the rows that the run reads.
 MAX_ROWS_READ_WHOLE = 10**6
 
@@ -136,7 +143,7 @@ class RunIdentity:
         if not self.trainer.live_arguments.names_precision:  # the default follows the machine
             del now["precision"]
         return [
-            f"{key} was {str(old)[:20]} and is {str(now[key])[:20]}"
+            HASHED_FACTS.get(key) or f"{key} was {str(old)[:80]} and is {str(now[key])[:80]}"
             for key, old in stored.items()
             if now.get(key, old) != old and not (key in MAY_BE_UNKNOWN and None in (old, now[key]))
         ]

@@ -27,6 +27,7 @@ from ..pretrained import load_tokenizer, model_name
 from . import checkpoints
 from .arguments import GPT2BTrainingArguments
 from .batches import steps_in_epoch
+from .destination import model_stamp
 from .export import export
 from .fingerprints import sampled_weights_fingerprint
 from .heap import trimming_heap
@@ -116,6 +117,11 @@ def _train(
         processing_class=tokenizer,
     )
     del model
+    # Leave to replace the folder's model lasts through resuming, for as long as it is the same model.
+    if job.overwrite and args.process_index == 0:
+        trainer.checkpoint_notes["replaces"] = model_stamp(Path(args.output_dir))
+    elif existing:
+        trainer.checkpoint_notes["replaces"] = checkpoints.read_manifest(existing[-1]).get("replaces")
     if job.diagnose_every:
         from ..diagnostics import DiagnosticsCallback  # which imports this package
 

@@ -20,6 +20,7 @@ from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from ..adapters import describe_base, record_base
 from ..data import PackedDataset, WindowCollator
 from ..model_card import write_adapter_card
 from ..saving import prepare_trainer_push
@@ -90,6 +91,8 @@ class GPT2BTrainer(Trainer):
         self.monitor = StepMonitor(self.parallel, self.interruption)
         self.steps_trained = 0  # by the latest call of `train`
         self.replaced_checkpoints: list[Path] = []  # another run's, which go once this one has saved
+        self.checkpoint_notes: dict[str, Any] = {}  # stored in each manifest, and never compared
+        self._adapter_base = describe_base(without_adapter(model)) if has_adapter(model) else None
         self._own_optimizer: Any = None
         self._own_scheduler: Any = None
         super().__init__(model, args, *rest, **options)
@@ -274,6 +277,8 @@ class GPT2BTrainer(Trainer):
                 self._save(output_dir, state_dict=weights)
         if has_adapter(self.model) and self.args.should_save:
             write_adapter_card(Path(output_dir or self.args.output_dir), [])
+            if self._adapter_base:
+                record_base(Path(output_dir or self.args.output_dir), self._adapter_base)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -350,6 +355,7 @@ class GPT2BTrainer(Trainer):
             if isinstance(callback, ExportableState):
                 state.stateful_callbacks[type(callback).__name__] = callback.state()
         facts = self.identity.manifest(state.global_step) | {"ema_updates": ema.updates if ema else 0}
+        facts |= self.checkpoint_notes
         with checkpoints.new_checkpoint(folder, facts, self.parallel, self.replaced_checkpoints) as staging:
             self.save_model(str(staging), _internal_call=True)
             if not args.save_only_model:

@@ -8,11 +8,13 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers.utils import cached_file
+from transformers.utils import cached_file, logging
 
 from ..configuration_gpt2b import GPT2BConfig
 from ..modeling_gpt2b import GPT2BForCausalLM
 from .optimizers import local
+
+logger = logging.get_logger("transformers.gpt2b")
 
 
 def without_adapter(model: Any) -> Any:
@@ -35,6 +37,11 @@ def set_dtypes(model: Any, bf16_weights: bool) -> None:
     adapted = has_adapter(model)
     if bf16_weights and not adapted:  # a cast names the dtype, or `train()` would widen the weights again
         model.to(torch.bfloat16)
+    elif not adapted and model.dtype in (torch.bfloat16, torch.float16):
+        logger.warning(
+            f"GPT2BTrainer keeps float32 master weights, so these are cast from {model.dtype}. To train and save "
+            "bfloat16 weights, set `bf16_weights=True`."
+        )
     for weight in model.parameters():
         if type(weight) is not torch.nn.Parameter or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
             continue
@@ -64,6 +71,27 @@ def add_lora(model: Any, rank: int) -> Any:
     except ImportError:
         raise ImportError("LoRA needs PEFT: pip install peft") from None
     return get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, task_type="CAUSAL_LM"))
+
+
+@torch.no_grad()
+def merge_adapter(model: Any) -> Any:
+    """Rounding to the nearest bf16 value would erase every small change, and a float32 model may not fit."""
+    from peft.tuners.lora import LoraLayer
+
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            half = [weight for weight in layer.get_base_layer().parameters() if weight.dtype == torch.bfloat16]
+            for weight in half:
+                weight.data = weight.data.float()
+            layer.merge()
+            for weight in half:
+                weight.data = _round_stochastically(weight.data)
+    return model.unload()
+
+
+def _round_stochastically(values: Tensor) -> Tensor:
+    bits = values.view(torch.int32)
+    return bits.add_(torch.randint_like(bits, 2**16)).bitwise_and_(-(2**16)).view(torch.float32).bfloat16()
 
 
 @torch.no_grad()
