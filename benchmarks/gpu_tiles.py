@@ -46,7 +46,7 @@ def matmuls(subject: Subject, rows: int, format: str) -> list[Matmul]:
 def candidates(matmul: Matmul) -> list[Tiling]:
     if matmul.rows > 1:
         shapes = ((16, 256, 4, 4), (32, 128, 4, 5), (32, 256, 4, 3), (64, 64, 4, 6), (64, 128, 4, 4), (64, 256, 4, 3))
-        return [Tiling(*shape, splits) for shape in shapes for splits in ((1,) if matmul.normalizes else (1, 3, 5, 10))]
+        return [Tiling(*shape) for shape in shapes]
     outputs = (2, 4, 8, 16) if matmul.format in ("dense", "fp8") else (8, 16, 32)
     sizes = itertools.product(outputs, (256, 512, 1024, 2048), (1, 2, 4, 8))
     return [Tiling(n, k, warps) for n, k, warps in sizes if 16 <= n * k // (32 * warps) <= 64]

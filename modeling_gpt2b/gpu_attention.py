@@ -4,6 +4,7 @@ Flash kernels take padding and packed documents as segments. FlexAttention takes
 a plan, made once for all layers and outside the compiled blocks.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,8 +21,9 @@ from .layout import PADDING
 from .masks import Mask
 
 FLASH = "flash_attention_2"
-# A dense mask over fewer queries costs less than compiling FlexAttention does.
-FEWEST_FLEX_QUERIES = 1024
+# Compiled FlexAttention is off until its test has passed on a GPU. Then 1024 suits: a dense mask over fewer queries
+# costs less than compiling does.
+FEWEST_FLEX_QUERIES = math.inf
 
 
 def flash_attn_kernel() -> Callable[..., Tensor]:

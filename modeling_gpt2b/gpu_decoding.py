@@ -15,6 +15,7 @@ from .cache import RingCache
 from .checks import reading_no_values
 from .gpu_support import has_triton
 from .kernel_checks import cuda_graph
+from .ops import has_grouped_product
 from .replaying import ADAPTER_MODULES, ModelChanged, Snapshot, is_replayable
 from .versions import cache_field
 
@@ -35,6 +36,10 @@ def can_graph(
         or not has_triton(model.device)
         or torch.is_autocast_enabled("cuda")
     ):
+        return False
+    # Without the grouped matmul, a graph would have to run every expert for every token.
+    stacks = (layer.mlp.experts.down_proj for layer in model.model.layers if hasattr(layer.mlp, "experts"))
+    if not all(has_grouped_product(stack, model.dtype) for stack in stacks):
         return False
     # A ring forgets keys that the caller's cache should get back.
     forgets = keeps_cache and "sliding_attention" in model.config.layer_types

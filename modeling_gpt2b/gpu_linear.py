@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .gpu_pointwise import add_splits, norm_statistics, normalize, normalized
 from .gpu_runtime import on, overlaps, tl, triton, wait_for_inputs
-from .gpu_weights import load_tile, prefetch_rows
+from .gpu_weights import load_tile
 from .kernel_inputs import FLOAT_DTYPES, Norm, Projection
 from .quantization_formats import BITS
 
@@ -24,14 +24,12 @@ class Tiling(NamedTuple):
     columns: int  # per pass of its loop
     warps: int
     stages: int = 1
-    splits: int = 1  # programs that share an output's inputs, where there are too few outputs to fill the GPU
-    prefetched: int = 0  # bytes of weights, in all, that are fetched into L2 while the kernel before is still running
 
 
 def choose_tiling(rows: int, width: int, outputs: int, format: str) -> Tiling:
     """Chosen from the compiler's output (registers, shared memory, load widths), and not yet from timings."""
     if rows > 1:
-        return Tiling(64, 128, 4, 4, 4 if rows <= 64 and outputs <= 4096 else 1, 2**23)
+        return Tiling(32, 256, 4, 4) if format == "dense" and rows <= MOST_DENSE_ROWS else Tiling(32, 128, 4, 3)
     if format != "dense":
         return Tiling(8, 512, 4)
     # Eight columns to a thread lays the inputs out as the weights are, so the loop needs no shared memory.
@@ -57,14 +55,22 @@ def _times_one_row(
     tile = load_tile(weight, scales, outputs, 0, WIDTH, BITS, COLUMNS)
     wait_for_inputs(OVERLAP)
     if norm_weight is not None:
-        statistics = norm_statistics(x, eps, CENTERED, WIDTH)
+        every = tl.arange(0, triton.next_power_of_2(WIDTH))
+        whole = tl.load(x + every, mask=every < WIDTH, other=0.0).to(tl.float32)
+        mean = tl.sum(whole) / WIDTH if CENTERED else 0.0
+        whole = tl.where(every < WIDTH, whole - mean, 0.0)
+        inverse_deviation = tl.rsqrt(tl.sum(whole * whole) / WIDTH + eps)
     sums = tl.zeros((outputs.shape[0], COLUMNS // 8), tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         following = load_tile(weight, scales, outputs, start + COLUMNS, WIDTH, BITS, COLUMNS)
         columns = start + tl.arange(0, COLUMNS)[None, :]
         inputs = tl.load(x + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
         if norm_weight is not None:
-            inputs = normalized(inputs, statistics, norm_weight, norm_bias, columns, WIDTH)
+            inputs = (
+                (inputs - mean) * inverse_deviation * tl.load(norm_weight + columns, mask=columns < WIDTH, other=0.0)
+            )
+            if norm_bias is not None:
+                inputs += tl.load(norm_bias + columns, mask=columns < WIDTH, other=0.0)
         # Eight neighbours sit in one thread, so adding them up needs no exchange.
         sums += tl.sum(tl.reshape(tile.to(tl.float32) * inputs, (outputs.shape[0], COLUMNS // 8, 8)), axis=2)
         tile = following
@@ -78,18 +84,14 @@ def _times_rows(
     scales: tl.tensor,
     outputs: tl.tensor,
     rows: tl.tensor,
-    first: tl.tensor,
-    SPAN: tl.constexpr,
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     COLUMNS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> tl.tensor:
-    """The sums over SPAN inputs from `first` on."""
     wait_for_inputs(OVERLAP)
     sums = tl.zeros((outputs.shape[0], rows.shape[0]), tl.float32)
-    for passed in range(0, SPAN, COLUMNS):
-        start = first + passed
+    for start in range(0, WIDTH, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)[:, None]
         inputs = tl.load(x + rows[None, :] * WIDTH + columns, mask=columns < WIDTH, other=0.0)
         tile = load_tile(weight, scales, outputs, start, WIDTH, BITS, COLUMNS)
@@ -110,7 +112,7 @@ def _activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     return x
 
 
-@triton.jit(do_not_specialize=["row_count", "prefetched"])
+@triton.jit(do_not_specialize=["row_count"])
 def _project(
     x: tl.tensor,
     weights: tl.tuple,
@@ -122,7 +124,6 @@ def _project(
     out: tl.tensor,
     eps: tl.float32,
     row_count: tl.int32,
-    prefetched: tl.int32,
     FIRST: tl.constexpr,
     LATER: tl.constexpr,
     CENTERED: tl.constexpr,
@@ -132,13 +133,9 @@ def _project(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """The first matrix has FIRST outputs and each other LATER. They lie side by side in `out`, unless one is a gate.
-
-    Each program takes SPAN of the inputs. Where that is not all, `out` has a further, first dimension to sum over.
-    """
+    """The first matrix has FIRST outputs and each other LATER. They lie side by side in `out`, unless one is a gate."""
     GATED: tl.constexpr = ACTIVATION is not None and len(weights) == 2
     SIDE_BY_SIDE: tl.constexpr = 1 if GATED else len(weights)
     block, size, offset = tl.program_id(0), FIRST, 0
@@ -154,9 +151,6 @@ def _project(
     places = block * OUTPUTS + tl.arange(0, OUTPUTS)
     lines = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     outputs, rows = tl.where(places < size, places, 0), tl.where(lines < row_count, lines, 0)
-    split = tl.program_id(2) if SPAN < WIDTH else 0
-    if OVERLAP and BITS == 0:
-        prefetch_rows(weight, outputs, split * SPAN, prefetched, WIDTH)
 
     for index in tl.static_range(2 if GATED else 1):
         if index == 1:
@@ -167,7 +161,7 @@ def _project(
                 x, weight, scales, outputs, norm_weight, norm_bias, eps, CENTERED, WIDTH, BITS, COLUMNS, OVERLAP
             )
         else:
-            sums = _times_rows(x, weight, scales, outputs, rows, split * SPAN, SPAN, WIDTH, BITS, COLUMNS, OVERLAP)
+            sums = _times_rows(x, weight, scales, outputs, rows, WIDTH, BITS, COLUMNS, OVERLAP)
         if BITS == 0 and scales is not None:
             sums *= tl.load(scales + outputs)[:, None]
         if index == 0:
@@ -175,7 +169,7 @@ def _project(
         else:
             result *= sums + shift
 
-    where = (split * row_count + rows[None, :]) * (FIRST + (SIDE_BY_SIDE - 1) * LATER) + offset + outputs[:, None]
+    where = rows[None, :] * (FIRST + (SIDE_BY_SIDE - 1) * LATER) + offset + outputs[:, None]
     if residual is not None:
         result += tl.load(residual + where)
     tl.store(out + where, result, mask=(places < size)[:, None] & (lines < row_count)[None, :])
@@ -207,31 +201,26 @@ def project(
     width, format = x.shape[-1], projections[0].format
     rows = x.numel() // width
     if norm is not None and rows > 1:  # every program would repeat it for every row
-        x, norm = normalize(x, norm), None
+        gain, shift, eps, centered = norm
+        x = F.layer_norm(x, (width,), gain, shift, eps) if centered else F.rms_norm(x, (width,), gain, eps)
+        norm = None
     side_by_side = sizes if activation is None else sizes[:1]
     tiling = choose_tiling(rows, width, sum(side_by_side), format)
     block_rows = 1 if rows == 1 else min(max(16, triton.next_power_of_2(rows)), 64)
-    columns = min(tiling.columns * 2 // max(2, x.itemsize), max(32, triton.next_power_of_2(width)))
-    can_split = rows > 1 and len(projections) == 1 and activation is None
-    span = triton.cdiv(width, columns * (tiling.splits if can_split else 1)) * columns
-    splits = triton.cdiv(width, span)
+    out = x.new_empty(*x.shape[:-1], sum(side_by_side))
     weights, biases, scales, *_ = zip(*projections, strict=True)
-    residual = None if residual is None else residual.contiguous()
-    shape = (*x.shape[:-1], sum(side_by_side))
-    out = x.new_empty(shape) if splits == 1 else x.new_empty(splits, *shape, dtype=torch.float32)
-    blocks = sum(triton.cdiv(size, tiling.outputs) for size in side_by_side)
+    grid = (sum(triton.cdiv(size, tiling.outputs) for size in side_by_side), triton.cdiv(rows, block_rows))
     with on(x.device):
-        _project[(blocks, triton.cdiv(rows, block_rows), splits)](
+        _project[grid](
             x.contiguous(),
             weights,
             scales,
-            biases if splits == 1 else (None,),
+            biases,
             *((None, None) if norm is None else norm[:2]),
-            residual if splits == 1 else None,
+            None if residual is None else residual.contiguous(),
             out,
             0.0 if norm is None else float(norm.eps),
             rows,
-            min(span, tiling.prefetched // (splits * shape[-1] * weights[0].itemsize)),
             FIRST=sizes[0],
             LATER=sizes[-1],
             CENTERED=norm is not None and norm.centered,
@@ -240,11 +229,10 @@ def project(
             BITS=BITS.get(format, 0),
             ROWS=block_rows,
             OUTPUTS=tiling.outputs,
-            COLUMNS=columns,
-            SPAN=span,
+            COLUMNS=min(tiling.columns * 2 // max(2, x.itemsize), max(32, triton.next_power_of_2(width))),
             OVERLAP=overlaps(x.device),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             launch_pdl=overlaps(x.device),
         )
-    return out.split(side_by_side, dim=-1) if splits == 1 else [add_splits(out, biases[0], residual, x.dtype)]
+    return out.split(side_by_side, dim=-1)

@@ -33,19 +33,6 @@ def load_tile(
 
 
 @triton.jit
-def prefetch_rows(
-    weight: tl.tensor, outputs: tl.tensor, first: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr
-) -> None:
-    """Ask for `count` weights of each output, from input `first` on, to be brought into the L2 cache."""
-    PER_LINE: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-    LINES: tl.constexpr = max(1, 128 // outputs.shape[0])
-    for start in range(0, count, LINES * PER_LINE):
-        columns = first + tl.minimum(start + tl.arange(0, LINES) * PER_LINE, count - 1)
-        where = weight + outputs[:, None].to(tl.int64) * WIDTH + tl.minimum(columns, WIDTH - 1)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [where], tl.int32, False, 1)
-
-
-@triton.jit
 def _load_quads(
     words: tl.tensor, first: tl.tensor, GROUPS: tl.constexpr, BITS: tl.constexpr, COUNT: tl.constexpr
 ) -> tl.tensor:

@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from modeling_gpt2b import gpu_linear, gpu_loss, gpu_pointwise, gpu_ring_attention
+from modeling_gpt2b import gpu_linear, gpu_loss, gpu_ring_attention
 from modeling_gpt2b.cache import RingCache
 from modeling_gpt2b.kernel_inputs import Norm, Projection
 from modeling_gpt2b.positions import Rotation
@@ -23,7 +23,7 @@ triton.runtime.driver.set_active(
     )
 )
 triton.JITFunction.run = lambda *args, warmup, **kwargs: kernels.append(launch(*args, warmup=True, **kwargs))
-gpu_linear.overlaps = gpu_pointwise.overlaps = gpu_ring_attention.overlaps = lambda device: capability >= 90
+gpu_linear.overlaps = gpu_ring_attention.overlaps = lambda device: capability >= 90
 
 
 def empty(*shape):
@@ -37,7 +37,6 @@ for format in ("dense", "int8", "int6", "int4", *(["fp8"] if capability >= 89 el
         gpu_linear.project(empty(rows, 1, 2560), [linear] * 3, norm, None, None)
         if format == "dense":
             gpu_linear.project(empty(rows, 1, 2560), [linear] * 2, None, "gelu", empty(rows, 1, 2560))
-            gpu_linear.project(empty(rows, 1, 2560), [linear], None, None, empty(rows, 1, 2560))
 
 angles = torch.empty(1, 1, 1, 64)
 for rows, added, rotation in ((1, None, None), (32, torch.empty(1, 20, 1, 64), Rotation(angles, angles))):

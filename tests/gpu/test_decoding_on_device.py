@@ -51,7 +51,8 @@ def test_every_option_decodes_as_on_the_cpu(name, dtype, captures):
     model = copy.deepcopy(reference).to(DEVICE, dtype)
     check_generation(model, reference, ROWS[:1], dtype=dtype)
     check_generation(model, reference, ROWS, dtype=dtype)
-    assert len(captures) == 2
+    experts = getattr(model.model.layers[0].mlp, "experts", None)
+    assert len(captures) == (2 if experts is None or ops.has_grouped_product(experts.down_proj, dtype) else 0)
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "fp8"])
@@ -69,7 +70,8 @@ def test_quantized_files_from_the_cpu_decode_the_same(format, tmp_path, captures
 
 
 def test_the_rehearsal_takes_the_routes_of_the_captured_step(monkeypatch):
-    model, readable = tiny_model(num_experts=4).to(DEVICE), []
+    model, readable = tiny_model(num_experts=4).to(DEVICE, torch.bfloat16), []
+    monkeypatch.setattr(gpu_decoding, "has_grouped_product", lambda *_: True)
     monkeypatch.setattr(moe, "mix_experts", lambda x, *_: readable.append(ops.can_read(x)))
     model.generate(PROMPT, max_new_tokens=6)
     assert readable[:2] == [True, True] and readable[2:] and not any(readable[2:])  # the prompt's two layers come first

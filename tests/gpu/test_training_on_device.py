@@ -79,6 +79,7 @@ def test_blocks_compile_once_without_a_break(name, layout):
 @pytest.mark.usefixtures("compiles")
 @pytest.mark.parametrize(("name", "whole"), [("alibi", False), ("relative", True), ("sparse", True)])
 def test_flex_attention_takes_biases_and_sparse_patterns(name, whole, monkeypatch):
+    """Users do not get this path until this test has passed."""
     monkeypatch.setattr(gpu_attention, "FEWEST_FLEX_QUERIES", 16)
     monkeypatch.setattr(gpu_training, "SMALLEST_COMPILED", 0 if whole else 2**30)
     monkeypatch.setattr(backends, "sdpa_attention", None)
