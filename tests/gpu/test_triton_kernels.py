@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from helpers import DEVICE, assert_near
 
+from modeling_gpt2b import kernel_checks
 from modeling_gpt2b.cache import RingCache
 from modeling_gpt2b.kernel_inputs import Norm, Projection
 from modeling_gpt2b.positions import Rotation
@@ -20,6 +21,7 @@ pytest.importorskip("triton")
 from modeling_gpt2b.gpu_linear import project
 from modeling_gpt2b.gpu_loss import cross_entropy_in_place
 from modeling_gpt2b.gpu_ring_attention import store_and_attend
+from modeling_gpt2b.gpu_runtime import cache_folder
 
 # The interpreter has no bfloat16 arithmetic.
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
@@ -138,6 +140,17 @@ def test_attention_over_the_ring(dtype, batch, heads, groups, head_dim, size, pa
         actual = store_and_attend(cache, 0, *inputs, added.to(DEVICE) if masked else None, rotation, 0.3)
         assert_near(actual, expected, dtype)
     assert_near(ring.keys[:, :, :held], keys[:, :, :held].float(), dtype)
+
+
+@dtypes
+def test_the_self_checks_accept_these_kernels(dtype):
+    """A check that asked for something else would turn them off on every GPU."""
+    device = torch.device(DEVICE)
+    for format, rows in (("dense", 1), ("int4", 2)):
+        kernel_checks.inference_matmul.check(device, project, dtype, format, rows)
+    kernel_checks.decoding_attention.check(device, store_and_attend, dtype, 16)
+    kernel_checks.cross_entropy_kernel.check(device, cross_entropy_in_place, dtype)
+    assert cache_folder().is_absolute()
 
 
 @pytest.mark.parametrize("capability", [pytest.param(86, marks=pytest.mark.slow), 90])
