@@ -125,8 +125,8 @@ class QuantizedLinear(QuantizedMatrix, nn.Linear):
         # PEFT's `merge` adds to the packed weight and fails on its shape. It offers no hook, so this reads the stack.
         if name == "weight" and not torch.compiler.is_compiling() and sys._getframe(1).f_code.co_name == "merge":
             raise ValueError(
-                "An adapter cannot be merged into quantized weights. Load the base again, call its `dequantize()`, "
-                "and put the adapter on that."
+                "An adapter cannot be merged into quantized weights. Load the base again, call its "
+                "`dequantize().float()`, and put the adapter on that."
             )
         return super().__getattr__(name)
 
