@@ -15,8 +15,6 @@ from .configuration_gpt2b import GPT2BConfig
 from .layout import PADDING, Layout, Tokens
 from .positions import ScoreBias
 
-EVERYTHING = slice(None)
-
 
 class Run(NamedTuple):
     """The positions from `first`, or the document's start, to `last` that are whole steps away from the query's."""
@@ -98,30 +96,30 @@ class Mask:
         unpatterned = self.pattern.kind == "full_attention" and self.bias is None
         return unpatterned and self.aligned and self.keys.documents is None
 
-    def visible(self, queries: slice | Tensor = EVERYTHING, keys: slice | Tensor = EVERYTHING) -> Tensor:
-        """Which of these keys each of these queries sees, as [batch or 1, 1 or heads, queries, keys]."""
-        query, key = self.queries.take(queries), self.keys.take(keys)
+    def visible(self, queries: slice | Tensor | None = None) -> Tensor:
+        """Which keys each of these queries sees, or each query, as [batch or 1, 1 or heads, queries, keys]."""
+        queries = slice(None) if queries is None else queries  # PyTorch 2.11 cannot compile a slice as a default
+        query, key = self.queries.take(queries), self.keys
         seen = self.pattern.sees(query.positions[:, None, :, None], key.positions[:, None, None, :])
         if query.documents is not None and key.documents is not None:
             seen = seen & (query.documents[:, None, :, None] == key.documents[:, None, None, :])
         if self.custom is not None:
-            custom = self.custom[:, :, queries][..., keys]
+            custom = self.custom[:, :, queries]
             seen = seen & (custom > torch.finfo(custom.dtype).min if custom.is_floating_point() else custom != 0)
         return seen
 
-    def additive(
-        self, dtype: torch.dtype, queries: slice | Tensor = EVERYTHING, keys: slice | Tensor = EVERYTHING
-    ) -> Tensor:
+    def additive(self, dtype: torch.dtype, queries: slice | Tensor | None = None) -> Tensor:
         """What to add to these scores: the bias where a key is visible, and the lowest finite number elsewhere."""
+        queries = slice(None) if queries is None else queries
         added = self.queries.positions.new_zeros((), dtype=torch.float32)
         if self.bias is not None:
             heads = torch.arange(len(self.bias.values), device=added.device)[:, None, None]
-            query, key = self.queries.positions[:, queries], self.keys.positions[:, keys]
+            query, key = self.queries.positions[:, queries], self.keys.positions
             added = self.bias(heads, query[:, None, :, None], key[:, None, None, :])
         if self.custom is not None and self.custom.is_floating_point():
-            added = added + self.custom[:, :, queries][..., keys]
+            added = added + self.custom[:, :, queries]
         lowest = torch.finfo(dtype).min
-        return torch.where(self.visible(queries, keys), added.to(dtype).clamp(min=lowest), lowest)
+        return torch.where(self.visible(queries), added.to(dtype).clamp(min=lowest), lowest)
 
     def dense(self, dtype: torch.dtype) -> Tensor:
         """`additive` for all scores, made once for the layers that share this mask."""

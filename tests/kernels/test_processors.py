@@ -61,6 +61,6 @@ codes, scales = quantize_weight(x, "int4")
 cpu_linear.project(x, [Projection(codes, None, scales, "int4", 1), Projection(x, None)])
 print(len(cpu_products.integer_product.variants), len(cpu_products.dense_product.variants))
 """
-    features = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni,+avx512bf16"
+    features = "+avx,+avx2,+fma,+f16c,+evex512,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512vnni,+avx512bf16"
     masks = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": features}
     assert subprocess.check_output([sys.executable, "-c", script], env=os.environ | masks).split() == [b"1", b"1"]
