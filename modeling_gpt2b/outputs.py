@@ -18,7 +18,8 @@ class Record:
 
 
 def gather(records: list[Record], name: str) -> tuple[Tensor, ...] | None:
-    return tuple(value for record in records if (value := getattr(record, name)) is not None) or None
+    values = [getattr(record, name) for record in records]
+    return tuple(value for value in values if value is not None) or None
 
 
 def chosen_states(request: bool | int | Sequence[int], count: int) -> set[int] | None:

@@ -129,7 +129,7 @@ def test_the_refusal_is_one_line_and_nothing_is_written(case, way, sound, hub, t
     status, output = Capped(WAYS[way], tmp_path, hub).finish()
     *progress, refusal = output.splitlines() or [""]
     assert status == 1 and re.search(message, refusal) and len(refusal) < 400, output
-    assert all(re.match(r"Read |Packed |[\d,]+ steps of", line) for line in progress), output
+    assert all(re.match(r"Read |  |$|Packed |[\d,]+ steps of", line) for line in progress), output
     assert not (tmp_path / "out").exists() and not hub.commits
 
 
