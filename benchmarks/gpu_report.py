@@ -25,6 +25,8 @@ import torch
 import transformers
 from gpu_common import DEVICE, SHAPES, Figures, Subject, relative_error, seconds
 
+from gpt2b_cli.unusable_gpu import describe_unusable_gpu
+
 
 def check(subject: Subject) -> Figures:
     """Two layers of the full width in bf16 with default settings, against float64 on the CPU, which uses no kernel."""
@@ -110,7 +112,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/gpu.json"))
     arguments = parser.parse_args()
     if DEVICE == "cpu" and not arguments.dry:
-        parser.error("PyTorch finds no usable CUDA GPU here. To check the script itself, add --dry.")
+        parser.error(describe_unusable_gpu() or "PyTorch finds no CUDA GPU. To check the script itself, add --dry.")
     os.environ["HF_HUB_OFFLINE"] = "1"
     transformers.logging.disable_progress_bar()
     arguments.output.parent.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .cache import RingCache
-from .kernel_inputs import Norm, Projection
+from .kernel_inputs import ACTIVATIONS, Norm, Projection
 from .layout import Tokens
 from .masks import Mask, Pattern
 from .positions import Rotation
@@ -21,29 +21,40 @@ _SCALE = 0.1  # of attention scores
 
 
 @SelfCheck
-def inference_matmul(device: torch.device, project: Kernel, dtype: torch.dtype, format: str, rows: int) -> None:
-    """A gated MLP with its norm and its residual, which takes every step that the kernel has."""
-    width, inner = 136, 584
-    x, gain, shift = (
-        sample(device, dtype, *shape, seed=seed) for seed, shape in enumerate([(rows, width), (width,), (width,)])
-    )
-    projections, layers = [], []
-    for seed, (outputs, inputs) in enumerate([(inner, width), (inner, width), (width, inner)]):
-        weight = sample(device, dtype, outputs, inputs, seed=seed) * inputs**-0.5
-        projection = Projection(weight, bias := sample(device, dtype, outputs, seed=seed + 3))
+def inference_matmul(
+    device: torch.device,
+    project: Kernel,
+    dtype: torch.dtype,
+    format: str,
+    rows: int,
+    centered: bool | None = None,
+    activation: str | None = None,
+) -> None:
+    """Two layers behind a norm, or one with a residual sum where there is neither norm nor activation."""
+    width, outputs, is_last = 584, 72, centered is None and activation is None
+    x, residual = sample(device, dtype, rows, width) + 0.5, sample(device, dtype, rows, outputs)
+    gain, shift = (sample(device, dtype, width, seed=seed) for seed in range(2))
+    norm, inputs = None, exact(x)
+    if centered:
+        norm, inputs = Norm(gain, shift, 1e-5, True), F.layer_norm(inputs, (width,), exact(gain), exact(shift))
+    elif centered is not None:
+        norm, inputs = Norm(gain, None, 1e-5, False), F.rms_norm(inputs, (width,), exact(gain), 1e-5)
+    projections, expected = [], []
+    for seed in range(1 if is_last else 2):
+        weight = sample(device, dtype, outputs, width, seed=seed) * width**-0.5
+        projection = Projection(weight, bias := sample(device, dtype, outputs, seed=seed))
         if format != "dense":
             codes, scales = quantize_weight(weight, format)
             projection = Projection(codes, bias, scales, format, outputs)
-            weight = dequantize_weight(projection, inputs, torch.float32)
+            weight = dequantize_weight(projection, width, torch.float32)
         projections.append(projection)
-        layers.append((exact(weight), exact(bias)))
-    if (gated := project(x, projections[:2], Norm(gain, shift, 1e-5, True), "silu", None)) is None:
+        expected.append(F.linear(inputs, exact(weight), exact(bias)) + is_last * exact(residual))
+    if activation is not None:
+        expected = [ACTIVATIONS[activation](expected[0]) * expected[1]]
+    if (actual := project(x, projections, norm, activation, residual if is_last else None)) is None:
         return  # It declines such inputs.
     rounding = dtype if format in ("dense", "fp8") else torch.int8  # the integer kernels may round their inputs
-    normed = F.layer_norm(exact(x), (width,), exact(gain), exact(shift))
-    assert_near(gated[0], F.silu(F.linear(normed, *layers[0])) * F.linear(normed, *layers[1]), rounding)
-    (output,) = project(gated[0], projections[2:], None, None, x)
-    assert_near(output, F.linear(exact(gated[0]), *layers[2]) + exact(x), rounding)
+    assert_near(torch.cat(tuple(actual)), torch.cat(expected), rounding)
 
 
 @SelfCheck
@@ -56,12 +67,14 @@ def weight_only_matmul(device: torch.device, repack: Kernel, format: str) -> Non
 
 
 @SelfCheck
-def expert_matmul(device: torch.device, mix: Kernel, dtype: torch.dtype) -> None:
+def expert_matmul(device: torch.device, mix: Kernel, dtype: torch.dtype, activation: str) -> None:
     x, up, down = (sample(device, dtype, *shape) / 2 for shape in [(2, 40), (3, 48, 40), (3, 40, 24)])
     chosen, shares = torch.tensor([[2, 0], [1, 2]]), sample(device, torch.float32, 2, 2).softmax(dim=1)
     gate, value = torch.einsum("tkoi,ti->tko", exact(up)[chosen], exact(x)).chunk(2, dim=-1)
-    expected = torch.einsum("tkoi,tki,tk->to", exact(down)[chosen], F.silu(gate) * value, exact(shares))
-    assert_near(mix(x, chosen, shares, Projection(up, None), Projection(down, None), "silu"), expected, dtype)
+    expected = torch.einsum(
+        "tkoi,tki,tk->to", exact(down)[chosen], ACTIVATIONS[activation](gate) * value, exact(shares)
+    )
+    assert_near(mix(x, chosen, shares, Projection(up, None), Projection(down, None), activation), expected, dtype)
 
 
 @SelfCheck

@@ -1,11 +1,21 @@
 """What `ops.py` hands to a kernel in place of a module: plain tensors and the few facts needed to use them."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # of the activations that kernels take
+# What each activation that kernels know by name computes.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
 
 
 class Projection(NamedTuple):

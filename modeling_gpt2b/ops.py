@@ -142,24 +142,28 @@ def project_tensors(
     residual: Tensor | None = None,
 ) -> Sequence[Tensor] | None:
     """`project` by this device's inference kernel, also for a module that holds its weights in a form of its own."""
-    kernel = _inference_kernel(x, {projection.format for projection in projections})
+    kernel = _inference_kernel(x, {projection.format for projection in projections}, norm, activation)
     return None if kernel is None else kernel(x, projections, norm, activation, residual)
 
 
-def _inference_kernel(x: Tensor, formats: Iterable[str]) -> Callable[..., Sequence[Tensor] | None] | None:
+def _inference_kernel(
+    x: Tensor, formats: Iterable[str], norm: Norm | None, activation: str | None
+) -> Callable[..., Sequence[Tensor] | None] | None:
     device = x.device
     kernel = cpu_project if x.is_cpu else gpu_project if has_triton(device) else None
     if kernel is None or x.dtype not in FLOAT_DTYPES or not x.numel():
         return None
     # Kernels choose their tiles by the power of two that holds the rows.
     rows = min(1 << (x.numel() // x.shape[-1] - 1).bit_length(), 128)
-    return kernel if all(inference_matmul.passes(device, kernel, x.dtype, each, rows) for each in formats) else None
+    steps = rows, None if norm is None else norm.centered, activation
+    return kernel if all(inference_matmul.passes(device, kernel, x.dtype, each, *steps) for each in formats) else None
 
 
 def normalize(norm: nn.Module, x: Tensor) -> Tensor:
     """`norm(x)`. Its kernel is a part of the matmul's, and is checked with that."""
-    plain = as_norm(norm) if x.is_cpu and is_inference(x) and _inference_kernel(x, ["dense"]) else None
-    return norm(x) if plain is None or (output := cpu_normalize(x, plain)) is None else output
+    plain = as_norm(norm) if x.is_cpu and is_inference(x) else None
+    output = cpu_normalize(x, plain) if plain and _inference_kernel(x, ["dense"], plain, None) else None
+    return norm(x) if output is None else output
 
 
 def drop(dropout: Any, x: Tensor, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
@@ -179,9 +183,10 @@ def mix_experts(
 ) -> Tensor | None:
     """All of the experts' work for a few tokens, where a kernel can do it."""
     plain = cpu_mix_experts is not None and x.is_cpu and is_inference(x) and type(down.weight) is nn.Parameter
-    plain = plain and x.dtype in FLOAT_DTYPES and expert_matmul.passes(x.device, cpu_mix_experts, x.dtype)
-    name = as_activation(activation) if plain else None
-    return None if name is None else cpu_mix_experts(x, chosen, shares, widening, down, name)
+    name = as_activation(activation) if plain and x.dtype in FLOAT_DTYPES else None
+    if name is None or not expert_matmul.passes(x.device, cpu_mix_experts, x.dtype, name):
+        return None
+    return cpu_mix_experts(x, chosen, shares, widening, down, name)
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ A pass is recorded beside the compiled code. A failure is not, so that a mended 
 import contextlib
 import functools
 import hashlib
+import re
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -53,7 +54,9 @@ class SelfCheck:
     def step_aside(self, device: torch.device, error: Exception) -> None:
         if device not in self.failed:
             self.failed.add(device)
-            reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+            # A compiler's message is coloured, and repeats itself for each function on the way.
+            lines = re.sub(r"\x1b\[[\d;]*m", "", f"{type(error).__name__}:\n{error}").splitlines()
+            reason = " ".join(" ".join(dict.fromkeys(lines)).split())[:300]
             logging.get_logger("transformers.gpt2b").warning(
                 f"GPT-2B's {self.name} failed its self-check on {device}, so plain PyTorch takes over ({reason})."
             )

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .kernel_checks import dropout_kernel, training_matmul
-from .kernel_inputs import Norm, Projection
+from .kernel_inputs import ACTIVATIONS, Norm, Projection
 
 try:
     from .cpu_training import Dropout, Linear
@@ -19,12 +19,6 @@ except ImportError:
 # Below these, PyTorch's own operators are done before a kernel has been launched from Python.
 FEWEST_ROWS, FEWEST_MULTIPLICATIONS, FEWEST_DROPPED = 32, 2**23, 2**12
 _DTYPES = (torch.float32, torch.bfloat16)
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-    "silu": F.silu,
-}
 
 
 def draw_seed() -> int:
@@ -92,7 +86,7 @@ def grouped_linear_with_grad(x: Tensor, ends: Tensor, weights: Tensor, biases: T
 
 
 def _activate(name: str, first: Tensor, second: Tensor | None = None) -> Tensor:
-    return _ACTIVATIONS[name](first) if second is None else _ACTIVATIONS[name](first) * second
+    return ACTIVATIONS[name](first) if second is None else ACTIVATIONS[name](first) * second
 
 
 def _with_recipe(x: Tensor, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from gpt2b_cli.unusable_gpu import describe_unusable_gpu
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
@@ -18,7 +20,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--on-gpu") and not config.getoption("--collect-only") and not torch.cuda.is_available():
-        raise pytest.UsageError("PyTorch finds no usable CUDA GPU. `make test` runs what can be checked without one.")
+        raise pytest.UsageError(describe_unusable_gpu() or "PyTorch finds no CUDA GPU. Without one, run `make test`.")
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from gpt2b_cli import main
 @pytest.mark.parametrize(
     ("script", "cuda", "flags", "expected"),
     [
-        ("echo 'NVIDIA RTX A4000, 535.1'", None, [], "RTX A4000, so this runs on the CPU. PyTorch"),
+        ("echo 'NVIDIA RTX A4000, 535.1'", None, [], "RTX A4000. It was built without CUDA"),
         ("echo 'NVIDIA RTX A4000, 535.1'", "13.0", [], "CUDA 13.0. Update the driver (535.1)"),
         ("echo 'NVIDIA RTX A4000, 535.1'", None, ["--device", "cpu"], ""),
         ("echo 'No devices were found'; exit 6", None, [], ""),

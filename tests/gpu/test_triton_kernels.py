@@ -146,8 +146,8 @@ def test_attention_over_the_ring(dtype, batch, heads, groups, head_dim, size, pa
 def test_the_self_checks_accept_these_kernels(dtype):
     """A check that asked for something else would turn them off on every GPU."""
     device = torch.device(DEVICE)
-    for format, rows in (("dense", 1), ("int4", 2)):
-        kernel_checks.inference_matmul.check(device, project, dtype, format, rows)
+    for variant in (("dense", 1, True, "gelu"), ("dense", 2, False), ("int4", 2)):
+        kernel_checks.inference_matmul.check(device, project, dtype, *variant)
     kernel_checks.decoding_attention.check(device, store_and_attend, dtype, 16)
     kernel_checks.cross_entropy_kernel.check(device, cross_entropy_in_place, dtype)
     assert cache_folder().is_absolute()

@@ -31,7 +31,7 @@ def test_each_format_has_a_right_matmul(format, rows):
         assert outputs is not None
         return outputs
 
-    kernel_checks.inference_matmul.check(CPU, project, torch.bfloat16, format, rows)
+    kernel_checks.inference_matmul.check(CPU, project, torch.bfloat16, format, rows, True, "gelu")
 
 
 def test_a_model_decodes_and_trains_as_in_float64():

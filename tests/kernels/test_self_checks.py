@@ -85,6 +85,18 @@ def test_a_wrong_kernel_steps_aside(monkeypatch, messages, owner, name, family, 
     assert len(messages) == 1 and family in messages[0] and "\n" not in messages[0]
 
 
+@pytest.mark.parametrize("options", [{"hidden_act": "silu"}, {"hidden_act": "relu"}, {"norm_type": "rmsnorm"}])
+def test_the_models_own_activation_and_norm_are_checked(monkeypatch, messages, options):
+    def knows_only_the_defaults(x, projections, norm, activation, residual, kernel=ops.cpu_project):
+        return kernel(x, projections, norm and norm._replace(centered=True), activation and "gelu", residual)
+
+    monkeypatch.setattr(ops, "cpu_project", knows_only_the_defaults)
+    assert_right()
+    assert not messages
+    assert_right(**options)
+    assert len(messages) == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("owner", "name"), [(ops, "gpu_project"), (backends, "gpu_store_and_attend"), (loss, "gpu_cross_entropy")]

@@ -19,6 +19,14 @@ def bpe(story):
     return train_tokenizer([Source([story])], 320)
 
 
+@pytest.fixture(scope="module")
+def base(bpe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    tiny_model(vocab_size=len(bpe)).save_pretrained(folder)
+    bpe.save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture(scope="session")
 def command(story, bpe, tmp_path_factory):
     """The words of a short pretraining run into `folder`. Later flags override earlier ones."""

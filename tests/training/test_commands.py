@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_close, tiny_model
+from helpers import assert_close
 from peft import PeftModel
 from safetensors.torch import load_file
 from stand_in_hub import TOKEN, hub  # noqa: F401
@@ -15,14 +15,6 @@ from gpt2b_cli.flags import parse_flags
 from modeling_gpt2b import GPT2BConfig
 from modeling_gpt2b.data.tokenizer import PLAIN_CHAT_TEMPLATE
 from modeling_gpt2b.training import memory, run
-
-
-@pytest.fixture(scope="module")
-def base(bpe, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("base")
-    tiny_model(vocab_size=len(bpe)).save_pretrained(folder)
-    bpe.save_pretrained(folder)
-    return folder
 
 
 def test_pretraining_from_a_yaml_file_ends_with_a_model_a_card_and_a_curve(tmp_path, story, gpt2b):

@@ -34,14 +34,6 @@ def other_model(model):
 
 
 @pytest.fixture(scope="module")
-def base(bpe, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("base")
-    tiny_model(vocab_size=len(bpe)).save_pretrained(folder)
-    bpe.save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
 def finished(base, command, tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     assert main(command(folder, *LORA, model=base)) == 0
