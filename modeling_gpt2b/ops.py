@@ -123,7 +123,9 @@ def _project_with_kernel(
     activation: nn.Module | None,
     residual: Tensor | None,
 ) -> Sequence[Tensor] | None:
-    kernel = project_tensors if is_inference(x) else project_with_grad
+    if (infers := is_inference(x)) and device_kernel(x) is None:
+        return None
+    kernel = project_tensors if infers else project_with_grad
     projections = [projection for linear in linears if (projection := as_projection(linear)) is not None]
     if len(projections) < len(linears):
         return None
@@ -146,11 +148,14 @@ def project_tensors(
     return None if kernel is None else kernel(x, projections, norm, activation, residual)
 
 
+def device_kernel(x: Tensor) -> Callable[..., Sequence[Tensor] | None] | None:
+    return cpu_project if x.is_cpu else gpu_project if has_triton(x.device) else None
+
+
 def _inference_kernel(
     x: Tensor, formats: Iterable[str], norm: Norm | None, activation: str | None
 ) -> Callable[..., Sequence[Tensor] | None] | None:
-    device = x.device
-    kernel = cpu_project if x.is_cpu else gpu_project if has_triton(device) else None
+    device, kernel = x.device, device_kernel(x)
     if kernel is None or x.dtype not in FLOAT_DTYPES or not x.numel():
         return None
     # Kernels choose their tiles by the power of two that holds the rows.

@@ -22,12 +22,11 @@ except ImportError:  # remote code can do without
     psutil = None
 
 MAX_ROWS = 32  # with more, it pays to dequantize for a dense matmul
-_ALIGNMENT = 128  # of both sizes, which satisfies every device
 _REPACKED_ROWS = 1024  # at a time, which bounds the temporaries
 
 
 def repack(projection: Projection, in_features: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
-    """A function that multiplies [rows, in_features] by the weight. None if there is no room for the copy."""
+    """A function that multiplies [..., in_features] by the weight. None if there is no room for the copy."""
     device, outputs = projection.weight.device, projection.out_features or 0
     if _has_int4_matmul(device) and weight_only_matmul.passes(device, as_int4, projection.format):
         return as_int4(projection, in_features) if _has_room(device, 2 * projection.weight.nbytes) else None
@@ -60,13 +59,21 @@ def as_int4(projection: Projection, in_features: int) -> Callable[[Tensor], Tens
     chunks = [_repack_rows(*chunk, format) for chunk in zip(weight.split(step), scales.split(step), strict=True)]
     packed, scales_and_zeros = torch.cat([chunk[0] for chunk in chunks]), torch.cat([chunk[1] for chunk in chunks], 1)
     matmul = torch._weight_int4pack_mm_for_cpu if weight.is_cpu else torch._weight_int4pack_mm
+    extra_outputs, extra_inputs = _padding(outputs, in_features, weight.is_cpu)
 
     def multiply(x: Tensor) -> Tensor:
-        rows = F.pad(x.bfloat16(), (0, -in_features % _ALIGNMENT))
+        rows = x.reshape(-1, in_features).bfloat16()
+        rows = F.pad(rows, (0, extra_inputs)) if extra_inputs else rows
         rows = rows.contiguous() if format == "int4" else torch.cat((rows, rows), dim=1)
-        return matmul(rows, packed, GROUP, scales_and_zeros)[:, :outputs].to(x.dtype).contiguous()
+        result = matmul(rows, packed, GROUP, scales_and_zeros)
+        return (result[:, :outputs].contiguous() if extra_outputs else result).to(x.dtype).view(*x.shape[:-1], outputs)
 
     return multiply
+
+
+def _padding(outputs: int, inputs: int, on_cpu: bool) -> tuple[int, int]:
+    """What fills up PyTorch's tiles."""
+    return -outputs % 64, -inputs % (GROUP if on_cpu else 128)
 
 
 def _repack_rows(weight: Tensor, scales: Tensor, format: str) -> tuple[Tensor, Tensor]:
@@ -76,7 +83,7 @@ def _repack_rows(weight: Tensor, scales: Tensor, format: str) -> tuple[Tensor, T
         (weight, scales), format = quantize_weight(dense, "int8"), "int8"
     unscaled = Projection(weight, None, torch.ones_like(scales), format)
     signed = dequantize_weight(unscaled, weight.shape[1] * GROUP, torch.int32)
-    rows, columns = (-size % _ALIGNMENT for size in signed.shape)
+    rows, columns = _padding(len(signed), signed.shape[1], signed.is_cpu)
     signed = F.pad(signed, (0, columns, 0, rows))
     steps = F.pad(scales.movedim(1, 0).flatten(1).bfloat16(), (0, rows, 0, columns // GROUP))
     if format == "int4":

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .checks import can_read
 from .kernel_inputs import FLOAT_DTYPES, Projection
-from .ops import compute_dtype, is_inference, project_tensors
+from .ops import compute_dtype, device_kernel, is_inference, project_tensors
 from .quantization_fallback import MAX_ROWS, repack
 from .quantization_formats import dequantize_rows, dequantize_weight, empty_weight, quantize_weight
 
@@ -79,27 +79,29 @@ class QuantizedMatrix(nn.Module):
         return Projection(weight, self.bias, scales, self.format, self.out_features)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        projection = self._tensors()
-        if is_inference(x) and (outputs := project_tensors(x, [projection])) is not None:
+        infers = is_inference(x)
+        if infers and device_kernel(x) and (outputs := project_tensors(x, [self._tensors()])) is not None:
             return outputs[0]
         # A replayed step must not point into a copy that may be replaced.
-        decodes = is_inference(x) and can_read(x) and 0 < x.numel() <= MAX_ROWS * self.in_features
+        decodes = infers and can_read(x) and 0 < x.numel() <= MAX_ROWS * self.in_features
         if decodes and x.shape[-1] == self.in_features and (multiply := self._repacked(x)) is not None:
-            output = multiply(x.reshape(-1, self.in_features)).view(*x.shape[:-1], self.out_features)
+            output = multiply(x)
         else:
-            output = _Product.apply(x.to(compute_dtype(x)), projection._replace(bias=None))
-        return output if projection.bias is None else output + projection.bias.to(output.dtype)
+            output = _Product.apply(x.to(compute_dtype(x)), self._tensors()._replace(bias=None))
+        return output if (bias := self.bias) is None else output + bias.to(output.dtype)
 
     def _repacked(self, x: Tensor) -> Callable[[Tensor], Tensor] | None:
         """The fallback's copy of the weights, made again once they have changed."""
-        if x.dtype not in FLOAT_DTYPES or x.device != self.weight.device or hasattr(self, "_hf_hook"):  # offloaded
-            return None
+        sources = self.weight, self.scales
         # Tensors made in inference mode do not count their changes.
-        sources = [part.detach() for part in (self.weight, self.scales)]
-        state = [x.dtype, *((part.data_ptr(), part.is_inference() or part._version) for part in sources)]
+        state = x.dtype, x.device, [(part.data_ptr(), part.is_inference() or part._version) for part in sources]
         if (held := _repacked.get(self)) is None or held[0] != state:
-            with torch.inference_mode(False):  # Holding the sources keeps their addresses from being used again.
-                held = _repacked[self] = state, repack(self._tensors(), self.in_features, x.dtype), sources
+            if x.dtype not in FLOAT_DTYPES or x.device != sources[0].device or hasattr(self, "_hf_hook"):  # offloaded
+                return None
+            with torch.inference_mode(False):
+                multiply = repack(self._tensors(), self.in_features, x.dtype)
+            # Holding the sources keeps their addresses from being used again.
+            held = _repacked[self] = state, multiply, [part.detach() for part in sources]
         return held[1]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
