@@ -1,4 +1,6 @@
+import logging
 import os
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -32,6 +34,36 @@ def no_kernel_steps_aside(monkeypatch):
         raise AssertionError(f"The {check.name} failed its self-check on {device}.") from error
 
     monkeypatch.setattr(SelfCheck, "step_aside", fail)
+
+
+@pytest.fixture
+def messages():
+    """The lines that GPT-2B logs."""
+    handler, logger, lines = logging.Handler(), logging.getLogger("transformers.gpt2b"), []
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    yield lines
+    logger.removeHandler(handler)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """One entry for each CUDA graph that is captured. Without a GPU, a replay calls the step again."""
+    from modeling_gpt2b import gpu_decoding
+
+    graphs, capture = [], gpu_decoding._capture
+
+    def count(step, device):
+        graphs.append(device)
+        return capture(step, device) if torch.cuda.is_available() else step
+
+    monkeypatch.setattr(gpu_decoding, "_capture", count)
+    monkeypatch.setattr(gpu_decoding.cuda_graph, "passes", lambda *_: True)  # which would capture one more
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(gpu_decoding, "has_triton", lambda device: True)
+        monkeypatch.setattr(torch.cuda, "Event", Mock)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    return graphs
 
 
 def pytest_runtest_setup(item):

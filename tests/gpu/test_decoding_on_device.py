@@ -2,7 +2,6 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,24 +12,7 @@ from modeling_gpt2b import GPT2BForCausalLM, GPT2BQuantizationConfig, gpu_decodi
 
 ROWS = [random_ids(1, length, seed=length)[0] for length in (9, 4, 7)]
 PROMPT = ROWS[0][None].to(DEVICE)
-
-
-@pytest.fixture(autouse=True)
-def captures(monkeypatch):
-    """One entry for each graph that is captured. Without a GPU, a replay calls the step again."""
-    graphs, capture = [], gpu_decoding._capture
-
-    def count(step, device):
-        graphs.append(device)
-        return capture(step, device) if DEVICE == "cuda" else step
-
-    monkeypatch.setattr(gpu_decoding, "_capture", count)
-    monkeypatch.setattr(gpu_decoding.cuda_graph, "passes", lambda *_: True)  # which would capture one more
-    if DEVICE == "cpu":
-        monkeypatch.setattr(gpu_decoding, "has_triton", lambda device: True)
-        monkeypatch.setattr(torch.cuda, "Event", Mock)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    return graphs
+pytestmark = pytest.mark.usefixtures("captures")
 
 
 def check_generation(model, reference, rows, new=12, dtype=torch.float32, **options):

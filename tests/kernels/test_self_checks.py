@@ -1,7 +1,5 @@
 """A planted wrong kernel is noticed, named once, and leaves right results."""
 
-import logging
-
 import pytest
 import torch
 from helpers import DEVICE, assert_near, gradients, random_ids, tiny_model
@@ -27,15 +25,6 @@ def no_kernel_steps_aside(monkeypatch, tmp_path):
         monkeypatch.setattr(check, "failed", set())
     record = self_check._record
     monkeypatch.setattr(self_check, "_record", lambda *key: tmp_path / "records" / record(*key).name)
-
-
-@pytest.fixture
-def messages():
-    handler, logger = logging.Handler(), logging.getLogger("transformers.gpt2b")
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger.addHandler(handler)
-    yield (lines := [])
-    logger.removeHandler(handler)
 
 
 def use(model):

@@ -64,18 +64,14 @@ def logits_with(change, rows, moment, by_streamer, keeps_cache):
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("route", ["replay", "graph"] if DEVICE == "cpu" else ["graph"])
-def test_a_change_counts_from_the_next_token(change, route, monkeypatch):
+def test_a_change_counts_from_the_next_token(change, route, monkeypatch, request):
     index = list(CHANGES).index(change)
     case = (change, ROWS[: 1 + index % 2], 2 + index % 7, index // 2 % 2, index % 3 == 0)
     steps = cpu_decoding.ReplayedSteps if route == "replay" else gpu_decoding.GraphedSteps
     monkeypatch.setattr(steps, "hand_over", lambda self, plain=steps.hand_over: calls.append(1) or plain(self))
     calls = []
-    if route == "graph" and DEVICE == "cpu":  # a dry run, in which a replay calls the step again
-        monkeypatch.setattr(gpu_decoding, "_capture", lambda step, device: step)
-        monkeypatch.setattr(gpu_decoding, "has_triton", lambda device: True)
-        monkeypatch.setattr(gpu_decoding.cuda_graph, "passes", lambda *_: True)
-        monkeypatch.setattr(torch.cuda, "Event", Mock)
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    if route == "graph":
+        request.getfixturevalue("captures")
     actual = logits_with(*case)
     monkeypatch.setattr(GPT2BForCausalLM, "_sample", GenerationMixin._sample)
     assert_close(actual, logits_with(*case))

@@ -1,7 +1,6 @@
 """The plain `Trainer` on half-precision checkpoints, against the same run loaded in float32."""
 
 import copy
-import logging
 
 import pytest
 import torch
@@ -17,15 +16,6 @@ load = AutoModelForCausalLM.from_pretrained
 def folder(tmp_path_factory):
     tiny_model(eos_token_id=0).bfloat16().save_pretrained(folder := tmp_path_factory.mktemp("bf16"))
     return folder
-
-
-@pytest.fixture
-def messages():
-    handler, logger = logging.Handler(), logging.getLogger("transformers.gpt2b")
-    handler.emit = (records := []).append
-    logger.addHandler(handler)
-    yield lambda: [record.getMessage() for record in records]
-    logger.removeHandler(handler)
 
 
 @pytest.fixture
@@ -50,9 +40,9 @@ def trained(output, resume=None, **how):
 def test_a_checkpoint_loaded_with_defaults_trains_and_resumes_as_float32_does(tmp_path, stored, messages):
     tiny_model().to(stored).save_pretrained(base := tmp_path / "base")
     expected = trained(tmp_path / "wide", model=load(base, dtype=torch.float32))
-    assert load(base).dtype == stored and not messages()
+    assert load(base).dtype == stored and not messages
     assert_close(trained(tmp_path / "run", model=load(base)), expected, 1e-6)
-    assert len(messages()) == 1 and f"dtype={stored}" in messages()[0]
+    assert len(messages) == 1 and f"dtype={stored}" in messages[0]
     halfway = str(tmp_path / "run" / "checkpoint-3")
     assert_close(trained(tmp_path / "again", halfway, model=load(base)), expected, 1e-6)
     assert_close(trained(tmp_path / "init", halfway, model_init=lambda: load(base)), expected, 1e-6)
@@ -121,10 +111,10 @@ def test_a_model_that_is_already_sharded_or_wrapped_is_refused(folder, process_g
 
 def test_hidden_end_tokens_are_reported_once(folder, messages):
     def warnings_for(ids, labels, **inputs):
-        model, before = load(folder, dtype=torch.float32).train(), len(messages())
+        model, before = load(folder, dtype=torch.float32).train(), len(messages)
         for _ in range(3):
             model(ids, labels=labels, **inputs)
-        return sum("learn to stop" in message for message in messages()[before:])
+        return sum("learn to stop" in message for message in messages[before:])
 
     ids, mask = torch.tensor([[5, 6, 7, 0], [5, 6, 0, 0]]), torch.tensor([[1, 1, 1, 1], [1, 1, 1, 0]])
     assert warnings_for(ids, ids.masked_fill(ids == 0, -100), attention_mask=mask) == 1
