@@ -15,6 +15,7 @@ from .cache import RingCache
 from .checks import reading_no_values
 from .gpu_support import has_triton
 from .kernel_checks import cuda_graph
+from .moe import GPT2BExperts
 from .ops import has_grouped_product
 from .replaying import ADAPTER_MODULES, ModelChanged, Snapshot, is_replayable
 from .versions import cache_field
@@ -38,7 +39,7 @@ def can_graph(
     ):
         return False
     # Without the grouped matmul, a graph would have to run every expert for every token.
-    stacks = (layer.mlp.experts.down_proj for layer in model.model.layers if hasattr(layer.mlp, "experts"))
+    stacks: Any = (module.down_proj for module in model.modules() if isinstance(module, GPT2BExperts))
     if not all(has_grouped_product(stack, model.dtype) for stack in stacks):
         return False
     # A ring forgets keys that the caller's cache should get back.
